@@ -1,0 +1,1 @@
+"""From Megatron flags and launch scripts to a frozen spec. Imports no torch."""

@@ -1,0 +1,157 @@
+"""Flags as given, and which of them anybody read.
+
+No flag is dropped silently: whatever the spec did not read is reported as having no effect.
+"""
+
+import difflib
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from reftrain.config import catalog, unknown
+from reftrain.errors import InputError
+
+
+@dataclass
+class Given:
+    name: str
+    values: list[str] = field(default_factory=list)
+    doubt: str | None = None  # why the flag may not be there at all
+
+
+def _canonical(word: str) -> str:
+    name = word.lstrip("-").replace("_", "-")
+    return catalog.ALIASES.get(name, name)
+
+
+def _unpack(words: Iterable[str]) -> Iterator[str]:
+    """Undo `"--flag value"` held in one quoted word."""
+    for word in words:
+        if re.match(r"\s*--[^\s=]+\s", word):
+            try:
+                yield from shlex.split(word)
+            except ValueError as error:
+                raise InputError(f"cannot split {unknown.known_part(word)!r}: {error}") from error
+        else:
+            yield word
+
+
+def group(words: Iterable[str]) -> list[Given]:
+    """Attach each value to its flag."""
+    flags: list[Given] = []
+    for word in _unpack(words):
+        last = flags[-1] if flags else None
+        if last and last.name == "without" and not last.values:
+            last.values.append(word)
+        elif unknown.known_part(word).startswith("--"):
+            name, equals, value = word.partition("=")
+            flags.append(Given(_canonical(unknown.known_part(name)), [value] if equals else []))
+            if unknown.as_shell_sees(name) is None:
+                flags[-1].doubt = unknown.why(name)
+        elif last and _takes(last, word):
+            last.values.append(word)
+        elif unknown.as_shell_sees(word) is None:
+            raise InputError(f"the training command may hold more flags: {unknown.why(word)}")
+        elif unknown.known_part(word):
+            after = f" after --{last.name}" if last else ""
+            raise InputError(f"unexpected {unknown.known_part(word)!r}{after}")
+    return flags
+
+
+def _takes(flag: Given, word: str) -> bool:
+    kind = catalog.TEXT if flag.name == "without" else catalog.KINDS.get(flag.name, catalog.WORDS)
+    if flag.values and unknown.as_shell_sees(word) == "":
+        return False
+    # A value set under an unknown condition arrives as one doubted word for each branch.
+    other_branch = bool(flag.values and unknown.why(word) and unknown.known_part(word))
+    return len(flag.values) < kind.most_values or other_branch
+
+
+class Flags:
+    """A launch file's flags under the command line's. Values are parsed when they are read."""
+
+    def __init__(self, launch: Sequence[str], command_line: Sequence[str]) -> None:
+        self._given: dict[str, Given] = {}
+        self._read: set[str] = set()
+        self._replaced: list[str] = []
+        self._apply(group(launch))
+        self._inherited = dict(self._given)
+        self._apply(group(command_line))
+        self._refuse_unknown()
+
+    def _apply(self, flags: list[Given]) -> None:
+        earlier = dict(self._given)
+        for flag in flags:
+            if flag.name == "without":
+                self._remove(flag)
+                continue
+            for other in next((names for names in catalog.ALTERNATIVES if flag.name in names), ()):
+                if other != flag.name and other in earlier and self._given.get(other) is earlier[other]:
+                    del self._given[other]
+                    self._replaced.append(other)
+            self._given[flag.name] = flag
+
+    def _remove(self, without: Given) -> None:
+        if not without.values:
+            raise InputError("--without needs the name of a flag")
+        name = _canonical(without.values[0])
+        if self._given.pop(name, None) is None and name not in catalog.KINDS:
+            raise InputError(f"--without {name}: there is no such flag{_suggestion(name)}")
+
+    def _refuse_unknown(self) -> None:
+        refused = [f"--{name}{_suggestion(name)}" for name in self._given if name not in catalog.KINDS]
+        if refused:
+            raise InputError(f"not supported: {', '.join(refused)}. --without FLAG removes a flag")
+        for names in catalog.ALTERNATIVES:
+            if len(both := [f"--{name}" for name in names if name in self._given]) > 1:
+                raise InputError(f"give only one of {' and '.join(both)}")
+
+    def get(self, name: str, default: Any = None) -> Any:
+        kind = catalog.KINDS[name]
+        self._read.add(name)
+        if (flag := self._given.get(name)) is None:
+            return default
+        if reason := flag.doubt or unknown.why("".join(flag.values)):
+            raise InputError(
+                f"--{name} cannot be known without running the script: {reason}. "
+                f"Give --{name} on the command line, or --without {name}"
+            )
+        if bool(flag.values) != bool(kind.most_values):
+            raise InputError(f"--{name} takes {kind.expected}")
+        try:
+            values = [kind.parse(value) for value in flag.values]
+        except ValueError:
+            given = shlex.join(flag.values)
+            raise InputError(f"--{name} {given} is not supported: it must be {kind.expected}") from None
+        if kind.most_values > 1:
+            return values
+        return values[0] if values else True
+
+    def on(self, name: str) -> bool:
+        return bool(self.get(name))
+
+    def need(self, name: str, reason: str = "") -> Any:
+        if (value := self.get(name)) is None:
+            raise InputError(f"--{name} is required{reason and ': '}{reason}")
+        return value
+
+    def inherited(self) -> list[Given]:
+        """The launch file's flags that were read and that the command line left alone."""
+        kept = (flag for name, flag in self._inherited.items() if self._given.get(name) is flag)
+        return [flag for flag in kept if flag.name in self._read]
+
+    def without_effect(self, *, inherited_too: bool) -> dict[str, list[str]]:
+        """The names of the flags that nobody read, by reason."""
+        by_reason = {"replaced on the command line": list(self._replaced) if inherited_too else []}
+        for name, flag in self._given.items():
+            if name not in self._read and (inherited_too or self._inherited.get(name) is not flag):
+                reasons = (reason for reason, names in catalog.NO_EFFECT.items() if name in names)
+                by_reason.setdefault(next(reasons, "not used with these settings"), []).append(name)
+        return {reason: names for reason, names in by_reason.items() if names}
+
+
+def _suggestion(name: str) -> str:
+    close = difflib.get_close_matches(name, catalog.KINDS, n=1, cutoff=0.87)
+    return f" (did you mean --{close[0]}?)" if close else ""

@@ -1,0 +1,309 @@
+"""Follows a bash script's statements to learn which commands it would run. Nothing is run.
+
+A condition that cannot be decided is followed both ways, and whatever then differs is marked unknown.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import tree_sitter_bash
+from tree_sitter import Language, Node, Parser
+
+from reftrain.config import shell_tests, unknown
+from reftrain.config.shell_words import Scope, source_of
+from reftrain.errors import InputError
+from reftrain.files import read_text
+
+_SHELLS = ("bash", "sh")
+_MOST_STATEMENTS = 100_000
+
+Status = bool | None
+
+
+@dataclass(frozen=True)
+class Command:
+    words: list[str]
+    place: str
+    doubt: str | None  # the mark of the undecided condition that it runs under
+
+
+class _Leave(Exception):
+    """`exit`, `return`, `break` or `continue`."""
+
+
+def commands_of(path: Path, environment: Mapping[str, str]) -> list[Command]:
+    reader = _Reader(Scope({"@": [], "0": [str(path)], "BASH_SOURCE": [str(path)]}, environment))
+    try:
+        reader.script(read_text(path), str(path))
+    except _Leave:
+        pass
+    except RecursionError:
+        raise InputError(f"{path} nests too deeply, or calls itself") from None
+    return reader.commands
+
+
+class _Reader:
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self.commands: list[Command] = []
+        self._functions: dict[str, Node] = {}
+        self._doubt: str | None = None
+        self._statements = 0
+
+    def script(self, text: str, file: str, line_offset: int = 0) -> Status:
+        root = Parser(Language(tree_sitter_bash.language())).parse(f"{text}\n".encode()).root_node
+        outer = self.scope.file, self.scope.line_offset
+        self.scope.file, self.scope.line_offset = file, line_offset
+        try:
+            if root.has_error:
+                raise InputError(f"cannot parse {self.scope.place(_first_error(root))} as bash")
+            return self._block(root.named_children)
+        finally:
+            self.scope.file, self.scope.line_offset = outer
+
+    def _block(self, nodes: Sequence[Node]) -> Status:
+        status: Status = True
+        for node in nodes:
+            if node.type != "comment":
+                status = self._statement(node)
+        return status
+
+    def _statement(self, node: Node) -> Status:
+        self._statements += 1
+        if self._statements > _MOST_STATEMENTS:
+            raise InputError(f"{self.scope.file} runs more than {_MOST_STATEMENTS:,} statements")
+        children = node.named_children
+        match node.type:
+            case "variable_assignment":
+                self._assign(node)
+            case "declaration_command" | "variable_assignments":
+                self._block([child for child in children if child.type == "variable_assignment"])
+            case "unset_command":
+                self.scope.variables.update({source_of(child): [] for child in children})
+            case "function_definition":
+                self._functions[source_of(children[0])] = children[-1]
+            case "command":
+                return self._command(node)
+            case "redirected_statement":
+                return self._statement(children[0])
+            case "test_command":
+                return self._test(node)
+            case "negated_command":
+                return shell_tests.negate(self._statement(children[0]))
+            case "list":
+                return self._list(node)
+            case "if_statement":
+                self._if([node, *(child for child in children if child.type.endswith("_clause"))])
+            case "case_statement":
+                items = [child for child in children if child.type == "case_item"]
+                self._case(self.scope.string(children[0]), items, node)
+            case "for_statement":
+                self._for(node)
+            case "compound_statement" if node.children[0].type == "((":
+                return self._arithmetic(node)
+            case "compound_statement" | "do_group" | "pipeline":
+                return self._block(children)
+            case "subshell":
+                return self._in_subshell(lambda: self._block(children))
+            case "while_statement" | "c_style_for_statement":
+                self._branch(None, node, lambda: self._block(children[-1:]), lambda: None)
+            case _:
+                return None
+        return True
+
+    def _assign(self, node: Node) -> None:
+        target, value = node.children[0], node.child_by_field_name("value")
+        name = source_of(target).partition("[")[0]
+        before = (self.scope.lookup(name) or []) if node.children[1].type == "+=" else []
+        if target.type == "subscript":
+            after = [self.scope.opaque(node)]
+        elif value and value.type == "array":
+            elements = (child for child in value.named_children if child.type != "comment")
+            after = before + [word for element in elements for word in self.scope.words(element)]
+        else:
+            after = ["".join(before[:1]) + (self.scope.string(value) if value else ""), *before[1:]]
+        self.scope.variables[name] = after
+
+    def _arithmetic(self, node: Node) -> Status:
+        value = self.scope.arithmetic(node.named_children[-1])
+        for name in _assigned_names(source_of(node)):
+            self.scope.variables[name] = [self.scope.opaque(node)]
+        return None if isinstance(value, str) else bool(value)
+
+    def _command(self, node: Node) -> Status:
+        words = [word for argument in _arguments(node) for word in self.scope.words(argument)]
+        here = self.scope.file, node.start_point[0] + self.scope.line_offset
+        match words:
+            case [] | ["true" | ":" | "echo" | "set", *_]:
+                return True
+            case ["false"]:
+                return False
+            case ["exit", code] if code != "0" and not self._doubt:
+                return False  # a guard, usually for arguments or files that only the real job has
+            case ["exit" | "return" | "break" | "continue" as how, *_]:
+                raise _Leave(how)
+            case ["test", *rest]:
+                return shell_tests.evaluate(rest, patterns=False)
+            case ["source" | ".", file, *_] if os.path.isfile(file):
+                return self._until("return", lambda: self.script(read_text(Path(file)), file))
+            case ["source" | ".", *_]:
+                self.scope.unread = f"the file sourced on {self.scope.place(node)}, which was not found"
+            case ["read" | "let" | "mapfile" | "readarray" | "printf" as builtin, *rest]:
+                names = _assigned_names(" ".join(rest)) if builtin == "let" else filter(str.isidentifier, rest)
+                if builtin != "printf" or "-v" in rest:
+                    self.scope.variables.update({name: [self.scope.opaque(node)] for name in names})
+            case ["eval", *rest]:
+                return self._nested(" ".join(rest), *here)
+            case [*_, shell, "-c" | "-lc" | "-ec", text] if os.path.basename(shell) in _SHELLS:
+                return self._in_subshell(lambda: self._nested(text, *here))
+            case [name, *rest] if name in self._functions:
+                return self._call(name, rest)
+            case _:
+                self.commands.append(Command(words, self.scope.place(node), self._doubt))
+        return None
+
+    def _nested(self, text: str, file: str, line: int) -> Status:
+        """Read a string as a script. Its marks ride through the parser in variables."""
+
+        def hide(found: re.Match[str]) -> str:
+            name = f"_unknown_{len(self.scope.variables)}"
+            self.scope.variables[name] = [found[0]]
+            return f"${{{name}}}"
+
+        return self.script(unknown.MARK.sub(hide, text), file, line)
+
+    def _call(self, name: str, arguments: list[str]) -> Status:
+        outer, self.scope.variables["@"] = self.scope.variables["@"], arguments
+        status = self._until("return", lambda: self._statement(self._functions[name]))
+        self.scope.variables["@"] = outer
+        return status
+
+    def _in_subshell(self, body: Callable[[], Status]) -> Status:
+        outer = dict(self.scope.variables)
+        status = self._until("exit", body)
+        self.scope.variables = outer
+        return status
+
+    @staticmethod
+    def _until(how: str, body: Callable[[], Status]) -> Status:
+        try:
+            return body()
+        except _Leave as leave:
+            if leave.args != (how,):
+                raise
+            return None
+
+    def _test(self, node: Node) -> Status:
+        if node.children[0].type == "((":
+            return self._arithmetic(node)
+        words = [self.scope.string(leaf) for child in node.children[1:-1] for leaf in _operands(child)]
+        return shell_tests.evaluate(words, patterns=node.children[0].type == "[[")
+
+    def _list(self, node: Node) -> Status:
+        left, *_, right = node.named_children
+        status = self._statement(left)
+        goes_on = status if node.children[1].type == "&&" else shell_tests.negate(status)
+        if goes_on is None and node.children[1].type == "&&" and left.type != "test_command":
+            goes_on = True  # as in `cd somewhere && train`: commands are taken to succeed
+        if goes_on is None:
+            self._branch(None, left, lambda: self._statement(right), lambda: None)
+            return None
+        return self._statement(right) if goes_on else status
+
+    def _if(self, clauses: list[Node]) -> None:
+        if not clauses:
+            return
+        parts = [child for child in clauses[0].children if not child.type.endswith("_clause")]
+        then = next((i for i, part in enumerate(parts) if part.type == "then"), 0)
+        condition, body = ([part for part in half if part.is_named] for half in (parts[:then], parts[then:]))
+        status = self._block(condition)
+        self._branch(status, clauses[0], lambda: self._block(body), lambda: self._if(clauses[1:]))
+
+    def _case(self, value: str, items: list[Node], node: Node) -> None:
+        if not items:
+            return
+        patterns = items[0].children_by_field_name("value")
+        globs = [self.scope.string(pattern) for pattern in patterns]
+        seen = unknown.as_shell_sees(value)
+        status = "*" in globs or (None if seen is None else any(fnmatchcase(seen, glob) for glob in globs))
+        body = [child for child in items[0].named_children if child not in patterns]
+        self._branch(status, node, lambda: self._block(body), lambda: self._case(value, items[1:], node))
+
+    def _for(self, node: Node) -> None:
+        name, body = source_of(node.named_children[0]), node.named_children[-1]
+        values = [word for value in node.children_by_field_name("value") for word in self.scope.words(value)]
+
+        def loop() -> Status:
+            for value in values:
+                self.scope.variables[name] = [value]
+                self._until("continue", lambda: self._statement(body))
+            return None
+
+        known = unknown.as_shell_sees("".join(values)) is not None
+        self._branch(known or None, node, lambda: self._until("break", loop), lambda: None)
+
+    def _branch(self, status: Status, node: Node, yes: Callable[[], object], no: Callable[[], object]) -> None:
+        if status is not None:
+            (yes if status else no)()
+            return
+        doubt = self.scope.opaque(node)
+        before, outer_doubt, outcomes = self.scope.variables, self._doubt, []
+        for branch in (yes, no):
+            self.scope.variables, self._doubt = dict(before), doubt
+            try:
+                branch()
+            except _Leave as leave:
+                if leave.args == ("exit",):
+                    continue  # what follows runs only if this branch was not taken
+            outcomes.append(self.scope.variables)
+        self._doubt, self.scope.variables = outer_doubt, before
+        if not outcomes:
+            raise _Leave("exit")
+        first, second = outcomes[0], outcomes[-1]
+        self.scope.variables = {
+            name: self._merge(name, first.get(name), second.get(name), doubt) for name in first | second
+        }
+
+    def _merge(self, name: str, first: list[str] | None, second: list[str] | None, doubt: str) -> list[str]:
+        first, second = ((self.scope.lookup(name) or []) if side is None else side for side in (first, second))
+        if first == second:
+            return first
+        if max(len(first), len(second)) > 1:
+            return unknown.either(first, second, doubt)
+        # A string of flags keeps the ones that both branches agree on.
+        return [" ".join(unknown.either("".join(first).split(), "".join(second).split(), doubt))]
+
+
+def _arguments(command: Node) -> list[Node]:
+    arguments = [*command.children_by_field_name("name"), *command.children_by_field_name("argument")]
+    # The grammar hands words that follow `> file` to the redirection.
+    node = command
+    while node.parent and node.parent.type in ("list", "pipeline") and not node.next_named_sibling:
+        node = node.parent
+    if node.parent and node.parent.type == "redirected_statement":
+        for redirect in node.parent.children_by_field_name("redirect"):
+            arguments += redirect.children_by_field_name("destination")[1:]
+    return arguments
+
+
+def _operands(node: Node) -> Iterator[Node]:
+    """A test's words in order. The grammar's own grouping of them does not follow bash's precedence."""
+    if node.type.endswith("_expression"):
+        for child in node.children:
+            yield from _operands(child)
+    else:
+        yield node
+
+
+def _assigned_names(arithmetic: str) -> list[str]:
+    pairs = re.findall(r"(\w+)\s*(?:[-+*/%]?=(?!=)|\+\+|--)|(?:\+\+|--)(\w+)", arithmetic)
+    return [before or after for before, after in pairs]
+
+
+def _first_error(node: Node) -> Node:
+    broken = [child for child in node.children if child.has_error]
+    return _first_error(broken[0]) if broken and not node.is_error else node

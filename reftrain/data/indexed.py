@@ -1,0 +1,86 @@
+"""Megatron's .bin and .idx token files."""
+
+import struct
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from reftrain.errors import InputError
+from reftrain.files import replacing
+
+Tokens = NDArray[np.integer[Any]]
+
+_MAGIC = b"MMIDIDX\0\0"
+# Magic, version, token type, sequences, document entries.
+_HEADER = struct.Struct("<9sQBQQ")
+_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Documents lying back to back in `tokens`."""
+
+    name: str
+    tokens: Tokens
+    lengths: Tokens
+    byte_offsets: Tokens
+
+    def document(self, index: int) -> Tokens:
+        start = int(self.byte_offsets[index]) // self.tokens.itemsize
+        return self.tokens[start : start + int(self.lengths[index])]
+
+
+def _paths(prefix: str) -> tuple[Path, Path]:
+    return Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
+
+
+def open_corpus(prefix: str) -> Corpus:
+    """Map both files; neither is read."""
+    if prefix.endswith((".bin", ".idx")) and not _paths(prefix)[1].exists():
+        prefix = prefix[:-4]
+    data, index = _paths(prefix)
+    try:
+        with index.open("rb") as file:
+            header = file.read(_HEADER.size)
+        data_bytes = data.stat().st_size
+    except OSError as error:
+        raise InputError(f"--data-path: cannot read {error.filename}: {error.strerror}") from error
+    if len(header) < _HEADER.size or not header.startswith(_MAGIC):
+        raise InputError(f"{index} is not a Megatron index file")
+    _, version, code, count, entries = _HEADER.unpack(header)
+    if version != 1 or code not in _TYPES:
+        raise InputError(f"{index} has version {version} and token type {code}; expected version 1 and integers")
+    if index.stat().st_size < _HEADER.size + 12 * count + 8 * entries:
+        raise InputError(f"{index} is cut short: it should list {count:,} sequences")
+    if not (count and data_bytes):
+        raise InputError(f"{data} holds no tokens")
+    dtype = np.dtype(_TYPES[code])
+    lengths = np.memmap(index, "<i4", "r", _HEADER.size, (count,))
+    offsets = np.memmap(index, "<i8", "r", _HEADER.size + 4 * count, (count,))
+    if (expected := int(offsets[-1]) + int(lengths[-1]) * dtype.itemsize) != data_bytes:
+        raise InputError(f"{data} has {data_bytes:,} bytes, but {index} describes {expected:,}")
+    return Corpus(str(data), np.memmap(data, dtype, "r"), lengths, offsets)
+
+
+def write_corpus(prefix: str, documents: Iterable[Sequence[int] | Tokens], vocabulary: int) -> Corpus:
+    """Stream documents to disk. Files of the same name are replaced only once the new ones are whole."""
+    code = 8 if vocabulary <= 2**16 else 4
+    dtype, lengths = np.dtype(_TYPES[code]), array("i")
+    data_path, index_path = _paths(prefix)
+    with replacing(index_path) as index, replacing(data_path) as data:
+        for document in documents:
+            data.write(np.asarray(document, dtype).tobytes())
+            lengths.append(len(document))
+        if not sum(lengths):
+            raise InputError("the input holds no text")
+        sizes = np.asarray(lengths, "<i8")
+        index.write(_HEADER.pack(_MAGIC, 1, code, len(sizes), len(sizes) + 1))
+        index.write(sizes.astype("<i4").tobytes())
+        index.write(((sizes.cumsum() - sizes) * dtype.itemsize).astype("<i8").tobytes())
+        index.write(np.arange(len(sizes) + 1, dtype="<i8").tobytes())
+    return open_corpus(prefix)

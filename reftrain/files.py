@@ -1,0 +1,91 @@
+"""Reading text however it was saved, and writing files whole or not at all."""
+
+import codecs
+import io
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from reftrain.errors import InputError
+
+# UTF-32 comes first: its little-endian mark begins with UTF-16's.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+# A NUL, or a byte that the decoder had to escape.
+_NOT_TEXT = re.compile("[\x00\udc80-\udcff]")
+
+
+def _encoding(head: bytes) -> str:
+    for mark, encoding in _MARKS.items():
+        if head.startswith(mark):
+            return encoding
+    # Unmarked UTF-16 gives itself away by the zero half of each Latin character.
+    even, odd = head[0::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) // 4 and min(even, odd) <= len(head) // 32:
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return "utf-8-sig"
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """Stream a UTF-8, UTF-16 or UTF-32 file, with every line ending turned into a newline."""
+    try:
+        with path.open("rb") as raw:
+            encoding = _encoding(raw.peek(4096))
+            for number, line in enumerate(io.TextIOWrapper(raw, encoding, "surrogateescape"), 1):
+                if _NOT_TEXT.search(line):
+                    raise InputError(f"{path}, line {number}: not UTF-8 or UTF-16 text; save it as UTF-8")
+                yield line
+    except UnicodeError as error:
+        raise InputError(f"{path} is not valid {encoding}: {error}") from error
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+
+
+def read_text(path: Path) -> str:
+    return "".join(read_lines(path))
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from error
+    if not isinstance(value, dict):
+        raise InputError(f"{path} does not hold a JSON object")
+    return value
+
+
+def make_folder(path: Path, flag: str) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{flag}: cannot create the folder {path}: {error.strerror}") from error
+    if not os.access(path, os.W_OK):
+        raise InputError(f"{flag}: cannot write in {path}")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Write beside `path`, and take its place only if the block succeeds."""
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())
