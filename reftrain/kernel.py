@@ -1,0 +1,26 @@
+"""Makes a function one torch operator.
+
+A memory meter then sees what it would see of the fused kernel that the function stands in for: the
+inputs and outputs, and none of the temporaries. A kernel returns nothing and writes into its arguments.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+Function = TypeVar("Function", bound=Callable[..., None])
+
+# `torch.library.custom_op` would do, but its wrappers cost more than a small model's kernels.
+_LIBRARY = torch.library.Library("reftrain", "DEF")
+
+
+def kernel(*, writes: tuple[str, ...]) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        name = function.__name__
+        _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=writes))
+        _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+        operator: Any = getattr(torch.ops.reftrain, name)
+        return cast(Function, operator.default)
+
+    return register

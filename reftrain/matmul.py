@@ -1,0 +1,43 @@
+"""A linear layer's three products, for one matrix or a stack of experts, with fp32 accumulation.
+
+`sizes` says how many rows of the activations each stacked matrix takes. Dense is the one-matrix case.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from reftrain.kernel import kernel
+
+
+def _product(a: Tensor, b: Tensor, out: Tensor, *, add: bool = False) -> None:
+    if not (a.numel() and b.numel()):
+        return  # an expert without tokens
+    # A CPU's bf16 GEMM is slow and differs between processors, so compute in fp32 and round.
+    if not a.is_cuda or a.dtype != b.dtype:
+        a, b = a.float(), b.float()
+    if a.dtype == out.dtype:
+        torch.addmm(out, a, b, beta=int(add), out=out)
+    elif out.dtype == torch.float32:
+        torch.addmm(out, a, b, torch.float32, beta=int(add), out=out)
+    else:
+        out.copy_(a @ b)
+
+
+@kernel(writes=("y",))
+def forward(x: Tensor, w: Tensor, sizes: Sequence[int], y: Tensor) -> None:
+    for rows, matrix, out in zip(x.split(sizes), w.chunk(len(sizes)), y.split(sizes), strict=True):
+        _product(rows, matrix.T, out)
+
+
+@kernel(writes=("dx",))
+def input_grad(dy: Tensor, w: Tensor, sizes: Sequence[int], dx: Tensor) -> None:
+    for rows, matrix, out in zip(dy.split(sizes), w.chunk(len(sizes)), dx.split(sizes), strict=True):
+        _product(rows, matrix, out)
+
+
+@kernel(writes=("dw",))
+def add_weight_grad(dy: Tensor, x: Tensor, sizes: Sequence[int], dw: Tensor) -> None:
+    for grads, rows, out in zip(dy.split(sizes), x.split(sizes), dw.chunk(len(sizes)), strict=True):
+        _product(grads.T, rows, out, add=True)

@@ -1,0 +1,98 @@
+"""A pre-norm GPT with grouped-query attention, whose MLPs are dense or mixtures of experts.
+
+Activations are [tokens, features], with a microbatch's sequences one after another.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from reftrain.config.spec import ModelSpec, MoESpec
+from reftrain.model import ops, router
+from reftrain.model.linear import Linear, plain_linear
+from reftrain.model.weight import Weight, embed, rms_norm
+
+
+class Route(Protocol):
+    """One microbatch's way to its experts and back."""
+
+    @property
+    def sizes(self) -> Sequence[int]:
+        """How many rows each local expert receives."""
+
+    def dispatch(self, tokens: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]: ...
+
+    def combine(self, rows: Tensor) -> Tensor: ...
+
+
+# From each token's experts, [tokens, topk].
+Dispatcher = Callable[[Tensor], Route]
+
+
+@dataclass(frozen=True)
+class Output:
+    logits: Tensor
+    balance_losses: list[Tensor]  # one a layer, if the model has that loss
+    expert_counts: list[Tensor]  # one a layer, in an MoE: tokens routed to each expert
+
+
+@dataclass(frozen=True)
+class GPT:
+    spec: ModelSpec
+    weights: Mapping[str, Weight]
+    expert_bias: Tensor | None  # [layers, experts]
+    linear: Linear
+    dispatcher: Dispatcher
+
+    def __call__(self, tokens: Tensor) -> Output:
+        """`tokens` is [sequences, length]."""
+        spec, (sequences, length) = self.spec, tokens.shape
+        angles = ops.rope_angles(length, spec.rope_dim, spec.rope_base, tokens.device)
+        balance_losses, expert_counts = [], []
+        x = embed(self.weights["embedding"], tokens.flatten())
+        for layer in range(spec.layers):
+            x = x + self._attention(x, f"layers.{layer}.attention", sequences, angles)
+            name = f"layers.{layer}.mlp"
+            normed = self._norm(x, f"{name}.norm")
+            if (moe := spec.moe) is None:
+                x = x + self._mlp(normed, normed.new_ones(len(x), 1), name, [len(x)])
+                continue
+            logits = self._router_logits(normed, name, moe)
+            bias = None if self.expert_bias is None else self.expert_bias[layer]
+            experts, weights = router.route(logits, bias, moe)
+            expert_counts.append(router.routing_map(experts, moe.experts).sum(0))
+            if moe.balance != "none":
+                balance_losses.append(router.balance_loss(logits, sequences, moe))
+            route = self.dispatcher(experts)
+            x = x + route.combine(self._mlp(*route.dispatch(normed, weights), name, route.sizes))
+        logits = plain_linear(self._norm(x, "final_norm"), self.weights["head"], [len(x)])
+        return Output(logits, balance_losses, expert_counts)
+
+    def _norm(self, x: Tensor, name: str) -> Tensor:
+        return rms_norm(x, self.weights[name], self.spec.norm_eps)
+
+    def _router_logits(self, x: Tensor, name: str, moe: MoESpec) -> Tensor:
+        dtype = torch.float32 if moe.fp32_router else x.dtype
+        return plain_linear(x, self.weights[f"{name}.router"], [len(x)], dtype)
+
+    def _mlp(self, x: Tensor, row_weights: Tensor, name: str, sizes: Sequence[int]) -> Tensor:
+        hidden = ops.swiglu(self.linear(x, self.weights[f"{name}.fc1"], sizes), row_weights)
+        return self.linear(hidden, self.weights[f"{name}.fc2"], sizes)
+
+    def _attention(self, x: Tensor, name: str, sequences: int, angles: tuple[Tensor, Tensor]) -> Tensor:
+        spec = self.spec
+        qkv = self.linear(self._norm(x, f"{name}.norm"), self.weights[f"{name}.qkv"], [len(x)])
+        # Megatron's order: for each KV group, its query heads, then one key head and one value head.
+        by_group = qkv.view(sequences, len(x) // sequences, spec.kv_groups, -1, spec.head_dim)
+        q, k, v = (part.flatten(2, 3) for part in by_group.split([spec.heads // spec.kv_groups, 1, 1], dim=3))
+        if spec.qk_norm:
+            q, k = self._norm(q, f"{name}.q_norm"), self._norm(k, f"{name}.k_norm")
+        q, k = ops.rope(q, *angles), ops.rope(k, *angles)
+        # On a CPU, as for the GEMMs: compute in fp32 and round.
+        q, k, v = (part.transpose(1, 2).to(x.dtype if x.is_cuda else torch.float32) for part in (q, k, v))
+        mixed = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        mixed = mixed.transpose(1, 2).reshape(len(x), -1).to(x.dtype)
+        return self.linear(mixed, self.weights[f"{name}.projection"], [len(x)])

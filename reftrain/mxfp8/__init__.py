@@ -1,0 +1,1 @@
+"""MXFP8: the format, its kernels and the linear layer that uses them."""
