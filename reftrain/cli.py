@@ -1,0 +1,128 @@
+"""The `reftrain` command."""
+
+import argparse
+import os
+import shlex
+import sys
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+from reftrain import __version__
+from reftrain.config import catalog
+from reftrain.errors import InputError, ReftrainError
+
+_TRAIN_HELP = """\
+usage: reftrain train [LAUNCH_FILE] [--ranks N] [--record FILE] [--without FLAG] [Megatron flags]
+
+Train the reference model. LAUNCH_FILE is a Megatron launch script, which is read and never run; flags on
+the command line override its flags. Without one, a small built-in model trains on a built-in corpus.
+
+  --ranks N          local ranks to start (default: the script's --nproc_per_node, or the EP size)
+  --record FILE      write losses, digests and memory as JSON
+  --without FLAG     remove a flag and its value; repeatable
+  --device D         auto, cpu or cuda
+  --mxfp8-backend B  auto, torch, triton or te
+"""
+
+
+def _train_help() -> str:
+    def listing(title: str, names: Sequence[str]) -> str:
+        flags = " ".join(f"--{name}" for name in sorted(names))
+        lines = textwrap.wrap(flags, 104, break_on_hyphens=False)
+        return "\n".join([f"{title}:", *(f"  {line}" for line in lines)])
+
+    sections = {
+        "Honoured": list(catalog.SETTINGS),
+        "Required in a launch file": list(catalog.ARCHITECTURE),
+        "Accepted only with the value that reftrain implements": list(catalog.NEUTRAL),
+        "Accepted, and listed as having no effect": [name for names in catalog.NO_EFFECT.values() for name in names],
+    }
+    return "\n".join([_TRAIN_HELP, *(listing(*section) + "\n" for section in sections.items())]) + (
+        "\nAny other flag is refused by name."
+    )
+
+
+def _train(arguments: Sequence[str]) -> None:
+    if {"-h", "--help"} & set(arguments):
+        print(_train_help())
+        return
+
+    from reftrain.config.launch import read_job, under_torchrun
+    from reftrain.harness.ranks import run_ranks
+    from reftrain.harness.start import prepare
+
+    prepared = prepare(read_job(arguments))
+    if not under_torchrun() or os.environ["RANK"] == "0":
+        for note in prepared.notes:
+            print(f"reftrain: {note}", flush=True)
+    if under_torchrun():
+        prepared("env://")
+    else:
+        run_ranks(prepared, prepared.job.spec.parallel.ranks)
+
+
+def _build_data(options: argparse.Namespace) -> None:
+    from reftrain.data.build import build, read_documents
+    from reftrain.data.tokenizer import BYTES, load_tokenizer
+    from reftrain.files import make_folder
+
+    as_bytes = options.tokenizer == "bytes"
+    tokenizer = BYTES if as_bytes else load_tokenizer(options.tokenizer, "--tokenizer")
+    end = tokenizer.end_of_document if options.eod_id is None else options.eod_id
+    if end is None or not 0 <= end < tokenizer.size:
+        raise InputError(f"give --eod-id, from 0 to {tokenizer.size - 1}: the token that ends each document")
+    make_folder(Path(options.output).parent, "--output")
+    documents = read_documents(options.inputs, options.format, options.json_key, options.document)
+    corpus = build(documents, tokenizer, end, options.output)
+    print(f"wrote {len(corpus.tokens):,} tokens in {len(corpus.lengths):,} documents to {options.output}.bin and .idx")
+    kind = "NullTokenizer --vocab-size 255" if as_bytes else "HuggingFaceTokenizer --tokenizer-model"
+    model = "" if as_bytes else f" {shlex.quote(options.tokenizer)}"
+    print(f"train with: --data-path {shlex.quote(options.output)} --tokenizer-type {kind}{model}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="reftrain", description="A reference MoE trainer for FP8 parameter gather.")
+    parser.add_argument("--version", action="version", version=f"reftrain {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("train", help="train, from Megatron's flags or a launch script")
+    data = commands.add_parser("data", help="make token files").add_subparsers(dest="action", required=True)
+    build = data.add_parser("build", help="text or JSON Lines to Megatron's .bin and .idx", allow_abbrev=False)
+    build.add_argument("inputs", nargs="+", type=Path, metavar="FILE")
+    build.add_argument("--output", required=True, metavar="PREFIX", help="writes PREFIX.bin and PREFIX.idx")
+    build.add_argument(
+        "--tokenizer",
+        default="bytes",
+        help="bytes (default), a Hugging Face model, a folder or a tokenizer.json",
+    )
+    build.add_argument(
+        "--format",
+        choices=["auto", "text", "jsonl"],
+        default="auto",
+        help="auto takes .jsonl, .ndjson and .json for JSON Lines, and anything else for text",
+    )
+    build.add_argument("--json-key", default="text", help="the field that holds a document (default: text)")
+    build.add_argument(
+        "--document",
+        choices=["file", "paragraph", "line"],
+        default="file",
+        help="what one document is in a text file (default: file)",
+    )
+    build.add_argument("--eod-id", type=int, help="the token that ends a document (default: the tokenizer's)")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if argv is None else list(argv)
+    try:
+        # Megatron's flags are not argparse's business: they must be kept in order, and refused by name.
+        if arguments[:1] == ["train"]:
+            _train(arguments[1:])
+        else:
+            _build_data(_parser().parse_args(arguments))
+    except ReftrainError as error:
+        print(f"reftrain: error: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 130
+    return 0

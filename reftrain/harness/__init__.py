@@ -1,0 +1,1 @@
+"""Starting ranks and sharing finished runs between tests."""

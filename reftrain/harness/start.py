@@ -1,0 +1,61 @@
+"""Starting a job. Whatever can be refused is refused here, before any rank starts."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from reftrain.config.launch import Job
+from reftrain.data.samples import check_parts, split_corpus
+from reftrain.errors import InputError
+from reftrain.files import make_folder
+from reftrain.train.manifest import Resume, check_save_folder, plan_resume
+
+if TYPE_CHECKING:
+    from reftrain.train.events import Listener
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A checked job. Calling it runs one rank, so only then is torch imported."""
+
+    job: Job
+    resume: Resume | None
+    notes: list[str]
+    observers: Sequence[Callable[[], "Listener"]]
+
+    def __call__(self, rendezvous: str) -> None:
+        from reftrain.harness.job import train_rank
+
+        train_rank(self.job.spec, self.resume, self.job.record, self.observers, rendezvous)
+
+
+def prepare(job: Job, observers: Sequence[Callable[[], "Listener"]] = ()) -> Prepared:
+    spec = job.spec
+    notes = job.notes + check_parts(split_corpus(spec))
+    if resume := plan_resume(spec):
+        notes += resume.notes
+    elif spec.checkpoint.load:
+        notes.append(f"no checkpoint in {spec.checkpoint.load} yet, so starting from scratch")
+    if spec.device == "cuda" or spec.precision.backend in ("triton", "te"):
+        from reftrain.mxfp8.backend import choose_backend
+        from reftrain.parallel.world import device_type
+
+        choose_backend(spec.precision.backend, device_type(spec.device))
+
+    if job.record and os.path.isdir(job.record):
+        raise InputError(f"--record {job.record} is a folder; name a file")
+    if spec.checkpoint.save:
+        check_save_folder(Path(spec.checkpoint.save))
+    # Last, so that a refused job leaves nothing behind.
+    record_folder = job.record and job.record.parent
+    folders = {
+        "--save": spec.checkpoint.save,
+        "--tensorboard-dir": spec.log.tensorboard,
+        "--record": record_folder,
+    }
+    for flag, folder in folders.items():
+        if folder:
+            make_folder(Path(folder), flag)
+    return Prepared(job, resume, notes, observers)

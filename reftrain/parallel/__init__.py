@@ -1,0 +1,1 @@
+"""Who owns which rows, and how gradients, weights and tokens move between ranks."""

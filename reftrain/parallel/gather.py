@@ -1,0 +1,129 @@
+"""How updated masters become the weights that the GEMMs read. One object owns this for each bucket.
+
+The three MXFP8 ways all quantize bf16(master) on the same bands, which is why they agree bit for bit.
+
+    flags              on the wire  at rest
+    none               bf16         bf16 and MXFP8
+    gather and reuse   bf16         MXFP8
+    gather             MXFP8        MXFP8
+"""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from reftrain.config.spec import BLOCK
+from reftrain.mxfp8.backend import Backend
+from reftrain.mxfp8.format import E4M3, Quantized
+from reftrain.parallel.group import Group, Transfer
+from reftrain.parallel.layout import BucketLayout
+
+
+class Gather(ABC):
+    def __init__(self, layout: BucketLayout, group: Group) -> None:
+        self._layout, self._group = layout, group
+        self._transfer: Transfer | None = None
+
+    def start(self, master: Tensor) -> None:
+        """Begin sending this rank's shard. The bucket's gradients must be zero, and not in use."""
+        self._transfer = self._send(master)
+
+    def finish(self) -> None:
+        """Make the weights current. Does nothing if they already are."""
+        if self._transfer is not None:
+            self._transfer.wait()
+            self._transfer = None
+            self._received()
+
+    def values(self) -> Tensor:
+        raise TypeError("these weights exist only as MXFP8")
+
+    def quantized(self) -> Quantized:
+        raise TypeError("these weights are not quantized")
+
+    @abstractmethod
+    def _send(self, master: Tensor) -> Transfer: ...
+
+    def _received(self) -> None:  # noqa: B027
+        """Whatever is left to do once every shard has arrived."""
+
+    def _send_through(self, buffer: Tensor, master: Tensor) -> Transfer:
+        buffer[self._layout.shard] = master
+        return self._group.all_gather(buffer, self._layout.cuts)
+
+
+class PlainGather(Gather):
+    """Weights that are never quantized, held once, in the model's dtype."""
+
+    def __init__(self, layout: BucketLayout, group: Group, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(layout, group)
+        self._values = torch.empty(layout.shape, dtype=dtype, device=device)
+
+    def _send(self, master: Tensor) -> Transfer:
+        return self._send_through(self._values, master)
+
+    def values(self) -> Tensor:
+        self.finish()
+        return self._values
+
+
+class CachedGather(PlainGather):
+    """Gather off: bf16 weights, and an MXFP8 copy made at their first use in a step, as in Transformer Engine."""
+
+    def __init__(self, layout: BucketLayout, group: Group, backend: Backend, device: torch.device) -> None:
+        super().__init__(layout, group, torch.bfloat16, device)
+        self._backend, self._stale = backend, True
+        self._copy: Quantized | None = None
+
+    def _received(self) -> None:
+        self._stale = True
+
+    def quantized(self) -> Quantized:
+        values = self.values()
+        self._copy = self._copy or Quantized.empty(*self._layout.shape, E4M3, values.device)
+        if self._stale:
+            self._backend.quantize_into(values, self._copy)
+            self._stale = False
+        return self._copy
+
+
+class _QuantizedGather(Gather):
+    def __init__(self, layout: BucketLayout, group: Group, backend: Backend, device: torch.device) -> None:
+        super().__init__(layout, group)
+        self._backend = backend
+        self._weights = Quantized.empty(*layout.shape, E4M3, device)
+
+    def quantized(self) -> Quantized:
+        self.finish()
+        return self._weights
+
+
+class StagedGather(_QuantizedGather):
+    """Gather with reuse: bf16 passes through the gradient buffer, and every rank quantizes all of it.
+
+    The staging area is the first half of this bucket's own gradients, so no other bucket can touch it. It
+    is borrowed from `start` to `finish`, which the forward pass reaches before any gradient is written.
+    """
+
+    def __init__(self, layout: BucketLayout, group: Group, backend: Backend, grads: Tensor) -> None:
+        super().__init__(layout, group, backend, grads.device)
+        self._staging = grads.view(-1).view(torch.bfloat16)[: grads.numel()].view(layout.shape)
+
+    def _send(self, master: Tensor) -> Transfer:
+        return self._send_through(self._staging, master)
+
+    def _received(self) -> None:
+        self._backend.quantize_into(self._staging, self._weights)
+        self._staging.zero_()
+
+
+class DirectGather(_QuantizedGather):
+    """Gather alone: each owner quantizes its own bands, and the bytes land where the GEMMs read them."""
+
+    def _send(self, master: Tensor) -> Transfer:
+        self._backend.quantize_into(master, self._weights[self._layout.shard])
+        bands = [cut // BLOCK for cut in self._layout.cuts]
+        # With one row a band, data and scales share their cuts. Gloo cannot carry an FP8 dtype.
+        buffers = (tensor.view(torch.uint8).view(bands[-1], -1) for tensor in self._weights.tensors())
+        return Transfer([work for buffer in buffers for work in self._group.all_gather(buffer, bands).works])

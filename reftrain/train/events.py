@@ -1,0 +1,30 @@
+"""What the trainer announces. It knows nothing of who listens."""
+
+from typing import TYPE_CHECKING
+
+from reftrain.record import Evaluation, PhaseName, Step
+
+if TYPE_CHECKING:
+    from reftrain.train.trainer import Trainer
+
+
+class Listener:
+    """Every rank's listeners get the same calls in the same order, `saved` aside."""
+
+    def phase_started(self, trainer: "Trainer", name: PhaseName) -> None:
+        """Before "build", the trainer has only its spec, world and progress."""
+
+    def phase_ended(self, trainer: "Trainer", name: PhaseName) -> None:
+        """Not called for a phase that raised."""
+
+    def gradients_ready(self, trainer: "Trainer") -> None:
+        """Each bucket's `grad_shard` holds the step's gradient, not yet clipped."""
+
+    def stepped(self, trainer: "Trainer", step: Step) -> None: ...
+
+    def evaluated(self, trainer: "Trainer", evaluation: Evaluation) -> None: ...
+
+    def saved(self, trainer: "Trainer", iteration: int) -> None:
+        """The checkpoint is complete. After an asynchronous save, ranks learn this at different steps."""
+
+    def finished(self, trainer: "Trainer") -> None: ...

@@ -1,0 +1,227 @@
+"""The training loop."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from reftrain.config.spec import BLOCK, Spec
+from reftrain.data.samples import Samples, split_corpus
+from reftrain.errors import RunError
+from reftrain.model.gpt import GPT, Output
+from reftrain.model.linear import plain_linear
+from reftrain.model.ops import cross_entropy
+from reftrain.model.router import update_bias
+from reftrain.mxfp8.backend import choose_backend
+from reftrain.mxfp8.format import E4M3, E5M2
+from reftrain.mxfp8.linear import MXFP8Linear
+from reftrain.parallel.buckets import build_buckets, weights_of
+from reftrain.parallel.dispatch import AllToAllRoute
+from reftrain.parallel.world import World
+from reftrain.record import Evaluation, PhaseName, Step
+from reftrain.train import checkpoint, optimizer
+from reftrain.train.events import Listener
+from reftrain.train.manifest import Progress, Resume
+from reftrain.train.schedule import learning_rate
+from reftrain.train.state import state_pieces
+
+
+class Trainer:
+    def __init__(self, spec: Spec, world: World, resume: Resume | None, listeners: Sequence[Listener]) -> None:
+        self.spec, self.world, self.resume, self._listeners = spec, world, resume, listeners
+        self.progress, self.schedule = Progress(), spec.schedule
+        with self._phase("build"):
+            self._build()
+            if resume is None:
+                self._initialize()
+        if resume is not None:
+            with self._phase("load"):
+                self._load(resume)
+
+    @contextmanager
+    def _phase(self, name: PhaseName) -> Iterator[None]:
+        for listener in self._listeners:
+            listener.phase_started(self, name)
+        yield
+        for listener in self._listeners:
+            listener.phase_ended(self, name)
+
+    def _build(self) -> None:
+        spec, world, moe, precision = self.spec, self.world, self.spec.model.moe, self.spec.precision
+        parts = split_corpus(spec).items()
+        self._samples = {name: Samples(part, spec.seed, spec.data.tokens) for name, part in parts if part.tokens()}
+        self._saver = checkpoint.Saver(spec, world.checkpoint)
+        self.backend = choose_backend(precision.backend, world.device.type)
+        self.buckets = build_buckets(spec, world, self.backend)
+        self.expert_bias = None
+        if moe and moe.bias_rate is not None:
+            self.expert_bias = torch.zeros(spec.model.layers, moe.experts, device=world.device)
+        grad_element = E5M2 if precision.fp8 == "hybrid" else E4M3
+        self.model = GPT(
+            spec.model,
+            weights_of(self.buckets),
+            self.expert_bias,
+            linear=MXFP8Linear(self.backend, grad_element) if precision.fp8 else plain_linear,
+            dispatcher=partial(
+                AllToAllRoute,
+                group=world.expert_peers,
+                count=moe.experts if moe else 0,
+                pad_sent=BLOCK if precision.pad_routing else 1,
+                pad_grouped=BLOCK if precision.fp8 else 1,
+            ),
+        )
+
+    def _initialize(self) -> None:
+        for bucket in self.buckets:
+            for slot in bucket.layout.shard_slots():
+                rows, first = bucket.master[slot.rows], slot.first_row
+                for row, values in slot.parameter.initial_rows(self.spec.seed, first, first + len(rows)):
+                    rows[row - first :][: len(values)] = torch.from_numpy(values)
+        self._publish_weights(overlap=False)
+
+    def _load(self, resume: Resume) -> None:
+        pieces = state_pieces(self.buckets, self.expert_bias, moments=resume.moments)
+        checkpoint.load(resume.folder, pieces, self.world.checkpoint)
+        self.progress, self.schedule = replace(resume.progress), resume.schedule
+        self._publish_weights(overlap=False)
+
+    def _publish_weights(self, *, overlap: bool) -> None:
+        """With overlap, each gather is awaited where the next forward pass first reads its bucket."""
+        for bucket in self.buckets:
+            bucket.grads.zero_()
+            bucket.gather.start(bucket.master)
+            if not overlap:
+                bucket.gather.finish()
+
+    def run(self) -> None:
+        spec, progress = self.spec, self.progress
+
+        def due(interval: int | None) -> bool:
+            return interval is not None and progress.iteration % interval == 0
+
+        stopped = False
+        while progress.iteration < spec.iterations and not stopped:
+            with self._phase("step"):
+                step = self._step()
+            for listener in self._listeners:
+                listener.stepped(self, step)
+            self._finish_save(wait=False)
+            if due(spec.data.eval_interval):
+                self._evaluate("validation", final=False)
+            stopped = due(spec.exit_interval)
+            if stopped or due(spec.checkpoint.interval) or progress.iteration == spec.iterations:
+                self._save()
+        if not stopped:
+            self._evaluate("validation", final=True)
+            self._evaluate("test", final=True)
+        self._finish_save(wait=True)
+        for bucket in self.buckets:
+            bucket.gather.finish()
+        for listener in self._listeners:
+            listener.finished(self)
+
+    def _microbatches(self, part: str, first: int) -> Iterator[Tensor]:
+        """This rank's share of the global batch that starts at sample `first`. Ranks take turns."""
+        size, everyone = self.spec.data.micro_batch, self.world.everyone
+        for start in range(everyone.rank * size, self.spec.data.global_batch, everyone.size * size):
+            yield torch.tensor(self._samples[part].batch(first + start, size), device=self.world.device)
+
+    def _forward(self, batch: Tensor) -> tuple[Tensor, Output]:
+        output = self.model(batch[:, :-1])
+        return cross_entropy(output.logits, batch[:, 1:].flatten()).mean(), output
+
+    def _step(self) -> Step:
+        spec, progress, moe = self.spec, self.progress, self.spec.model.moe
+        # Each microbatch of every rank has an equal share, so summing gradients over ranks averages them.
+        share = spec.data.micro_batch / spec.data.global_batch
+        totals = torch.zeros(3, dtype=torch.float64, device=self.world.device)  # both losses, squared norm
+        counts = None if self.expert_bias is None else torch.zeros_like(self.expert_bias, dtype=torch.int64)
+        batches = list(self._microbatches("train", progress.consumed_samples))
+        for batch in batches:
+            if spec.parallel.overlap_reduce and batch is batches[-1]:
+                for bucket in self.buckets:
+                    bucket.reduce_when_ready()
+            self._accumulate(batch, share, totals, counts)
+        for bucket in self.buckets:
+            bucket.finish_reduce()
+        for listener in self._listeners:
+            listener.gradients_ready(self)
+
+        totals[2] = optimizer.squared_norm(self.buckets)
+        lm_loss, balance_loss, squared_norm = self.world.everyone.sum(totals).tolist()
+        grad_norm = math.sqrt(squared_norm)
+        if not math.isfinite(lm_loss + grad_norm):
+            raise RunError(
+                f"iteration {progress.iteration + 1}: the loss is {lm_loss} and the gradient norm {grad_norm}; "
+                "stopped before the update"
+            )
+        rate = learning_rate(self.schedule, progress.consumed_samples)
+        progress.iteration += 1
+        progress.optimizer_steps += 1
+        progress.consumed_samples += spec.data.global_batch
+        for bucket in self.buckets:
+            optimizer.adamw(bucket, spec.optimizer, rate, progress.optimizer_steps, grad_norm)
+        if moe and moe.bias_rate and counts is not None and self.expert_bias is not None:
+            update_bias(self.expert_bias, self.world.everyone.sum(counts), moe.bias_rate)
+        self._publish_weights(overlap=spec.parallel.overlap_gather)
+        return Step(
+            iteration=progress.iteration,
+            consumed_samples=progress.consumed_samples,
+            lm_loss=lm_loss,
+            balance_loss=balance_loss if moe and moe.balance != "none" else None,
+            grad_norm=grad_norm,
+            learning_rate=learning_rate(self.schedule, progress.consumed_samples),
+        )
+
+    def _accumulate(self, batch: Tensor, share: float, totals: Tensor, counts: Tensor | None) -> None:
+        """One microbatch, forward and backward. Its activations and its graph die with this call."""
+        loss, output = self._forward(batch)
+        totals[0] += loss.detach().double() * share
+        if counts is not None:
+            counts += torch.stack(output.expert_counts)
+        if (moe := self.spec.model.moe) and output.balance_losses:
+            balance = torch.stack(output.balance_losses)
+            totals[1] += balance.detach().double().mean() * share
+            loss = loss + moe.balance_coeff * balance.sum()
+        del output  # or the logits would outlive the head's backward pass
+        (loss * share).backward()
+
+    def _evaluate(self, part: str, *, final: bool) -> None:
+        if part not in self._samples:
+            return
+        data, progress = self.spec.data, self.progress
+        first = progress.consumed_validation_samples if part == "validation" else 0
+        count = data.eval_iters * data.global_batch
+        with self._phase("evaluation"):
+            loss = self._mean_loss(part, range(first, first + count, data.global_batch))
+        # The closing evaluation comes after the last save, so it must leave the state as saved.
+        if not final:
+            progress.consumed_validation_samples += count
+        for listener in self._listeners:
+            listener.evaluated(self, Evaluation(progress.iteration, part, final, loss))
+
+    @torch.no_grad()
+    def _mean_loss(self, part: str, batch_starts: range) -> float:
+        losses = [self._forward(batch)[0] for start in batch_starts for batch in self._microbatches(part, start)]
+        everyone = self.world.everyone
+        return everyone.sum(torch.stack(losses).double().mean()).item() / everyone.size
+
+    def _save(self) -> None:
+        if (root := self.spec.checkpoint.save) is None:
+            return
+        self._finish_save(wait=True)
+        with self._phase("save"):
+            pieces = state_pieces(self.buckets, self.expert_bias if self.world.rank == 0 else None)
+            self._saver.start(Path(root), pieces, self.progress, self.schedule)
+            if not self.spec.checkpoint.asynchronous:
+                self._finish_save(wait=True)
+
+    def _finish_save(self, *, wait: bool) -> None:
+        if (iteration := self._saver.finish(wait=wait)) is not None:
+            for listener in self._listeners:
+                listener.saved(self, iteration)
