@@ -1,0 +1,1 @@
+"""Records in, verdicts out. Imports no torch."""

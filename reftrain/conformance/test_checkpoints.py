@@ -1,0 +1,44 @@
+"""A checkpoint loads into any layout, gather mode and recipe, and an interrupted job loses nothing."""
+
+import pytest
+
+from reftrain.checks import equality, memory
+from reftrain.conformance.matrix import BASELINE, GATHER, MXFP8, RESUME_AT, Arm, Matrix, layout
+from reftrain.conformance.require import require
+
+ELSEWHERE = {
+    "1-rank-fp32": layout(1, 1),
+    "2-ranks-ep2-bf16": [*layout(2, 2), "--bf16"],
+    "3-ranks-ep1-gather": [*layout(3, 1), *MXFP8, *GATHER["on"]],
+    "4-ranks-ep4-hybrid-reuse": [*layout(4, 4), *MXFP8, *GATHER["reuse"], "--fp8-format", "hybrid"],
+}
+
+
+@pytest.mark.parametrize("name", ELSEWHERE)
+def test_checkpoint_loads_into_another_layout_and_recipe(matrix: Matrix, name: str) -> None:
+    one_step = [
+        "--global-batch-size",
+        24,
+        "--use-checkpoint-opt-param-scheduler",
+        "--exit-interval",
+        RESUME_AT + 1,
+    ]
+    flags = [*matrix.resume_flags(BASELINE), *ELSEWHERE[name], *one_step, "--eval-iters", 0]
+    resumed = matrix.run(f"load-{name}", *flags)
+    require(equality.loads_what_was_saved(matrix[BASELINE], resumed))
+    require(memory.load_stays_near_rest(resumed))
+
+
+def test_job_that_saves_asynchronously_exits_and_changes_mode_equals_uninterrupted(matrix: Matrix) -> None:
+    folder = matrix.root / "interrupted-checkpoints"
+    flags = ["--save", folder, "--load", folder, "--async-save"]
+    first = matrix.run("interrupted-1", *Arm("reuse", overlap=True).flags, *flags, "--exit-interval", 3)
+    assert first.steps == matrix[BASELINE].steps[:3]
+
+    # Step 2 was written while step 3 trained; step 3 was written on the way out.
+    second = matrix.run("interrupted-2", *Arm("on", overlap=True).flags, *flags, "--exit-interval", 4)
+    require(equality.loads_what_was_saved(first, second))
+    assert second.steps == matrix[BASELINE].steps[3:4]
+    for step in (2, 4):
+        resumed = matrix.run(f"interrupted-from-{step}", *BASELINE.flags, "--load", folder, "--ckpt-step", step)
+        require(equality.resumes_exactly(matrix[BASELINE], resumed))

@@ -1,0 +1,65 @@
+"""Gather mode x overlap x scratch/resume: the same bits, and never more memory."""
+
+import json
+
+import pytest
+
+from reftrain.checks import equality, memory
+from reftrain.conformance.matrix import ARMS, BASELINE, Arm, Matrix
+from reftrain.conformance.observers import read_collectives
+from reftrain.conformance.require import require
+from reftrain.plugin import TABLE_ROW
+from reftrain.report import memory_table
+
+SCRATCH = [arm for arm in ARMS if not arm.resumed]
+RESUMED = [arm for arm in ARMS if arm.resumed]
+
+
+@pytest.mark.parametrize("arm", ARMS, ids=str)
+def test_run_trains_with_clipping_and_a_moving_rate(matrix: Matrix, arm: Arm, request: pytest.FixtureRequest) -> None:
+    record = matrix[arm]
+    row = json.dumps([memory_table.title(record), memory_table.row(record)])
+    request.node.user_properties.append((TABLE_ROW, row))
+    assert record.steps[-1].lm_loss < record.steps[0].lm_loss
+    assert any(step.grad_norm > record.spec["optimizer"]["clip"] for step in record.steps)
+    assert len({step.learning_rate for step in record.steps}) == len(record.steps)
+
+
+@pytest.mark.parametrize("arm", [arm for arm in SCRATCH if arm != BASELINE], ids=str)
+def test_modes_give_the_same_bits(matrix: Matrix, arm: Arm) -> None:
+    require(equality.same_bits(matrix[BASELINE], matrix[arm]))
+
+
+@pytest.mark.parametrize("arm", RESUMED, ids=str)
+def test_resumed_run_equals_uninterrupted(matrix: Matrix, arm: Arm) -> None:
+    require(equality.resumes_exactly(matrix[arm.from_scratch], matrix[arm]))
+
+
+@pytest.mark.parametrize("arm", [arm for arm in ARMS if arm.gather != "off"], ids=str)
+def test_gather_costs_no_memory(matrix: Matrix, arm: Arm) -> None:
+    require(memory.gather_costs_no_memory(matrix[arm.without_gather], matrix[arm]))
+
+
+@pytest.mark.parametrize("arm", RESUMED, ids=str)
+def test_resume_costs_no_memory(matrix: Matrix, arm: Arm) -> None:
+    require(memory.resume_costs_no_memory(matrix[arm.from_scratch], matrix[arm]))
+
+
+@pytest.mark.parametrize("arm", RESUMED, ids=str)
+def test_load_stays_near_rest(matrix: Matrix, arm: Arm) -> None:
+    require(memory.load_stays_near_rest(matrix[arm]))
+
+
+@pytest.mark.parametrize("arm", SCRATCH, ids=str)
+def test_collectives_overlap_only_when_asked_and_carry_what_was_asked(matrix: Matrix, arm: Arm) -> None:
+    ranks = len(matrix[arm].ranks)
+    if ranks == 1:
+        pytest.skip("one rank has no collectives")
+    for rank in range(ranks):
+        collectives = read_collectives(matrix.root / str(arm), rank)
+        assert all(one.gemms_before_wait is not None for one in collectives), "one was never awaited"
+        carried = {(one.kind, one.dtype) for one in collectives}
+        bytes_on_the_wire = {("gather", "uint8")} if arm.gather == "on" else set()
+        assert carried == {("reduce", "float32"), ("gather", "bfloat16"), *bytes_on_the_wire}
+        overlapped = {(one.kind, one.dtype) for one in collectives if one.gemms_before_wait}
+        assert overlapped == (carried if arm.overlap else set())
