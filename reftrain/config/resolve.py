@@ -173,7 +173,7 @@ def _check_blocks(model: ModelSpec, data: DataSpec) -> None:
     qkv_rows = (model.heads + 2 * model.kv_groups) * model.head_dim
     sizes = {
         "--hidden-size": model.hidden,
-        "--moe-ffn-hidden-size" if model.moe else "--ffn-hidden-size": model.ffn,
+        "--moe-ffn-hidden-size, or else --ffn-hidden-size" if model.moe else "--ffn-hidden-size": model.ffn,
         "--num-attention-heads x --kv-channels": model.heads * model.head_dim,
         "(--num-attention-heads + 2 x --num-query-groups) x --kv-channels": qkv_rows,
         "--micro-batch-size x --seq-length": data.micro_batch * data.seq_length,

@@ -5,16 +5,16 @@ A condition that cannot be decided is followed both ways, and whatever then diff
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-import tree_sitter_bash
-from tree_sitter import Language, Node, Parser
+from tree_sitter import Node
 
 from reftrain.config import shell_tests, unknown
-from reftrain.config.shell_words import Scope, source_of
+from reftrain.config.shell_syntax import arguments, first_error, operands, parse, source_of
+from reftrain.config.shell_words import Scope
 from reftrain.errors import InputError
 from reftrain.files import read_text
 
@@ -55,12 +55,12 @@ class _Reader:
         self._statements = 0
 
     def script(self, text: str, file: str, line_offset: int = 0) -> Status:
-        root = Parser(Language(tree_sitter_bash.language())).parse(f"{text}\n".encode()).root_node
+        root = parse(text)
         outer = self.scope.file, self.scope.line_offset
         self.scope.file, self.scope.line_offset = file, line_offset
         try:
             if root.has_error:
-                raise InputError(f"cannot parse {self.scope.place(_first_error(root))} as bash")
+                raise InputError(f"cannot parse {self.scope.place(first_error(root))} as bash")
             return self._block(root.named_children)
         finally:
             self.scope.file, self.scope.line_offset = outer
@@ -123,7 +123,7 @@ class _Reader:
             after = [self.scope.opaque(node)]
         elif value and value.type == "array":
             elements = (child for child in value.named_children if child.type != "comment")
-            after = before + [word for element in elements for word in self.scope.words(element)]
+            after = before + self.scope.words(elements)
         else:
             after = ["".join(before[:1]) + (self.scope.string(value) if value else ""), *before[1:]]
         self.scope.variables[name] = after
@@ -135,7 +135,7 @@ class _Reader:
         return None if isinstance(value, str) else bool(value)
 
     def _command(self, node: Node) -> Status:
-        words = [word for argument in _arguments(node) for word in self.scope.words(argument)]
+        words = self.scope.words(arguments(node))
         here = self.scope.file, node.start_point[0] + self.scope.line_offset
         match words:
             case [] | ["true" | ":" | "echo" | "set", *_]:
@@ -176,8 +176,8 @@ class _Reader:
 
         return self.script(unknown.MARK.sub(hide, text), file, line)
 
-    def _call(self, name: str, arguments: list[str]) -> Status:
-        outer, self.scope.variables["@"] = self.scope.variables["@"], arguments
+    def _call(self, name: str, words: list[str]) -> Status:
+        outer, self.scope.variables["@"] = self.scope.variables["@"], words
         status = self._until("return", lambda: self._statement(self._functions[name]))
         self.scope.variables["@"] = outer
         return status
@@ -200,7 +200,7 @@ class _Reader:
     def _test(self, node: Node) -> Status:
         if node.children[0].type == "((":
             return self._arithmetic(node)
-        words = [self.scope.string(leaf) for child in node.children[1:-1] for leaf in _operands(child)]
+        words = [self.scope.string(leaf) for child in node.children[1:-1] for leaf in operands(child)]
         return shell_tests.evaluate(words, patterns=node.children[0].type == "[[")
 
     def _list(self, node: Node) -> Status:
@@ -235,7 +235,7 @@ class _Reader:
 
     def _for(self, node: Node) -> None:
         name, body = source_of(node.named_children[0]), node.named_children[-1]
-        values = [word for value in node.children_by_field_name("value") for word in self.scope.words(value)]
+        values = self.scope.words(node.children_by_field_name("value"))
 
         def loop() -> Status:
             for value in values:
@@ -278,32 +278,6 @@ class _Reader:
         return [" ".join(unknown.either("".join(first).split(), "".join(second).split(), doubt))]
 
 
-def _arguments(command: Node) -> list[Node]:
-    arguments = [*command.children_by_field_name("name"), *command.children_by_field_name("argument")]
-    # The grammar hands words that follow `> file` to the redirection.
-    node = command
-    while node.parent and node.parent.type in ("list", "pipeline") and not node.next_named_sibling:
-        node = node.parent
-    if node.parent and node.parent.type == "redirected_statement":
-        for redirect in node.parent.children_by_field_name("redirect"):
-            arguments += redirect.children_by_field_name("destination")[1:]
-    return arguments
-
-
-def _operands(node: Node) -> Iterator[Node]:
-    """A test's words in order. The grammar's own grouping of them does not follow bash's precedence."""
-    if node.type.endswith("_expression"):
-        for child in node.children:
-            yield from _operands(child)
-    else:
-        yield node
-
-
 def _assigned_names(arithmetic: str) -> list[str]:
     pairs = re.findall(r"(\w+)\s*(?:[-+*/%]?=(?!=)|\+\+|--)|(?:\+\+|--)(\w+)", arithmetic)
     return [before or after for before, after in pairs]
-
-
-def _first_error(node: Node) -> Node:
-    broken = [child for child in node.children if child.has_error]
-    return _first_error(broken[0]) if broken and not node.is_error else node

@@ -3,13 +3,14 @@
 import operator
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from tree_sitter import Node
 
 from reftrain.config import unknown
+from reftrain.config.shell_syntax import source_of
 
 # Where one word ends and the next begins, in the middle of an expansion.
 _BREAK = "\2"
@@ -39,10 +40,6 @@ _OPERATORS: dict[str, Callable[[int, int], int]] = {
 }
 
 
-def source_of(node: Node) -> str:
-    return (node.text or b"").decode()
-
-
 @dataclass
 class Scope:
     """Variables, each a list of words, and the expansions that read them."""
@@ -66,9 +63,10 @@ class Scope:
             return self.variables[name]
         return [self.environment[name]] if name in self.environment else None
 
-    def words(self, node: Node) -> list[str]:
-        """The arguments that `node` becomes."""
-        return [word.replace(_QUOTES, "") for word in self._expand(node, split=True).split(_BREAK) if word]
+    def words(self, nodes: Iterable[Node]) -> list[str]:
+        """The arguments that `nodes` become."""
+        text = _BREAK.join(self._expand(node, split=True) for node in nodes)
+        return [word.replace(_QUOTES, "") for word in text.split(_BREAK) if word]
 
     def string(self, node: Node) -> str:
         """The value of `node` where nothing is split, as in an assignment."""
@@ -87,6 +85,8 @@ class Scope:
             case "string":
                 text = "".join(self._quoted_parts(node))
                 return text if re.fullmatch(r'"\$(@|\{(\w+\[@\]|@)\})"', source) else _QUOTES + text
+            case "regex" | "extglob_pattern" if "$" in source:
+                pass  # the grammar leaves variables in patterns unparsed
             case "word" | "number" | "extglob_pattern" | "regex" | "test_operator" if not node.children:
                 if source.startswith("~/") and not (node.prev_sibling and _is_joined(node)):
                     source = os.path.expanduser(source)

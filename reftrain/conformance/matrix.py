@@ -56,7 +56,7 @@ BASELINE = Arm("off", overlap=False)
 
 class Matrix:
     def __init__(self, root: Path, device: str, ranks: int) -> None:
-        self.root, self._runs = root, Runs(root)
+        self.root, self.runs = root, Runs(root)
         root.mkdir(parents=True, exist_ok=True)
         with FileLock(root / "corpus.lock"):
             if not (root / "corpus.idx").exists():
@@ -71,7 +71,7 @@ class Matrix:
     def run(self, name: str, *flags: object, observer: Callable[[Path], Listener] | None = None) -> Record:
         """The scenario in fp32, with more flags. An observer is given the run's folder."""
         observers = [partial(observer, self.root / name)] if observer else []
-        return self._runs.get(name, [*self._arguments, *flags], *observers)
+        return self.runs.get(name, [*self._arguments, *flags], *observers)
 
     def checkpoints(self, arm: Arm) -> Path:
         return self.root / str(arm) / "checkpoints"

@@ -46,8 +46,7 @@ def balance_loss(logits: Tensor, sequences: int, moe: MoESpec) -> Tensor:
     shares = shares.float().unflatten(0, (sequences if moe.balance == "seq_aux_loss" else 1, -1))
     # A plain top-k of its own: the bias and the groups play no part.
     counts = routing_map(shares.detach().topk(moe.topk, dim=2).indices, moe.experts).sum(1)
-    tokens = shares.shape[1]
-    return torch.mean((shares.sum(1) * counts).sum(1)) * (moe.experts / (moe.topk * tokens * tokens))
+    return torch.mean((shares.sum(1) * counts).sum(1) * moe.experts / (moe.topk * shares.shape[1] ** 2))
 
 
 def update_bias(bias: Tensor, counts: Tensor, rate: float) -> None:
