@@ -1,0 +1,18 @@
+import pytest
+
+from reftrain.cli import main
+from reftrain.conformance.conftest import device, matrix  # noqa: F401
+
+
+@pytest.fixture
+def refusal(capsys):
+    """Runs the command line, which must exit 2 with one message, and gives that message."""
+
+    def run(*arguments):
+        assert main([str(argument) for argument in arguments]) == 2
+        message = capsys.readouterr().err
+        assert message.startswith("reftrain: error: ")
+        assert "Traceback" not in message
+        return message
+
+    return run

@@ -1,0 +1,68 @@
+import subprocess
+import sys
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+from reftrain.config.launch import read_job
+from reftrain.conformance.matrix import SCENARIO
+from reftrain.model.gpt import GPT
+from reftrain.model.linear import plain_linear
+from reftrain.model.parameters import parameters
+from reftrain.parallel.dispatch import AllToAllRoute
+from reftrain.parallel.group import Group
+
+DATA = Path(__file__).with_name("data")
+SHARED = Path(__file__).parents[2] / "shared"
+ALONE = Group(None, rank=0, size=1)
+
+on_cpu = pytest.mark.parametrize("device", ["cpu"], indirect=True)
+
+
+def shared(name):
+    if not (SHARED / name).exists():
+        pytest.skip(f"needs the reference material {name}, which is not part of the project")
+    return SHARED / name
+
+
+def job_of(flags, environment=None):
+    return read_job(flags.split() if isinstance(flags, str) else list(map(str, flags)), environment or {})
+
+
+def scenario_spec(flags=""):
+    return job_of([SCENARIO, "--mock-data", "--ranks", "1", *flags.split()]).spec
+
+
+def reftrain(*arguments, launcher=(), **options):
+    command = [sys.executable, *launcher, "-m", "reftrain", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def relative_error(found, expected):
+    return ((found - expected).norm() / expected.norm()).item()
+
+
+@dataclass
+class LocalWeight:
+    tensor: torch.Tensor
+    main_grad: torch.Tensor
+
+    def values(self):
+        return self.tensor
+
+    def grad_done(self):
+        pass
+
+
+def local_model(spec, expert_bias=None, pad_sent=1, pad_grouped=1):
+    """An fp32 model in this process, with random gains and weights large enough to matter."""
+    random, weights = torch.Generator().manual_seed(0), {}
+    for parameter in parameters(spec):
+        values = torch.randn(parameter.rows, parameter.width, generator=random) * 0.15 + parameter.is_vector
+        weights[parameter.name] = LocalWeight(values, torch.zeros_like(values))
+    count = spec.moe.experts if spec.moe else 0
+    dispatcher = partial(AllToAllRoute, group=ALONE, count=count, pad_sent=pad_sent, pad_grouped=pad_grouped)
+    return GPT(spec, weights, expert_bias, plain_linear, dispatcher)

@@ -1,0 +1,156 @@
+"""Reading launch scripts without running them. Where all is known, bash itself is the oracle."""
+
+import codecs
+import subprocess
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from reftrain.config import unknown
+from reftrain.config.flags import Flags
+from reftrain.config.launch import read_launch
+from reftrain.conformance.matrix import SCENARIO
+from reftrain.errors import InputError
+from tests.helpers import job_of, shared
+
+RUN = "python pretrain_gpt.py"
+KNOWN = {
+    "arrays": f'A=(--a 1 # one\n --b "x y"\n)\nA+=(--c)\n{RUN} "${{A[@]}}" ${{A[@]}} --n ${{#A[@]}} ${{A[1]}}',
+    "continued": f'A=" \\\n --a 1 \\\n"\nA+=" --b 2"\nA="$A --c 3"\n{RUN} \\\n  $A \\\n  --d 4',
+    "defaults": f'B=\nC=c\n: ${{D:=d}}\n{RUN} --a ${{A:-1}} ${{B:-"2 3"}} ${{B-4}} ${{C:+--c $C}} $D ${{1:-5}} "$@"',
+    "arithmetic": f"A=6\nB=$((A * (2 + $A) - 7 / 2))\n{RUN} --a $B $((-7 / 2)) $((-7 % 3)) $((2**10)) $((A > 2))",
+    "precedence": f"{RUN} --a $((1 + 2 * 3 - 4 - 5)) $((100 / 5 / 2)) $((2 * 3 ** 2)) $(( 8*4096 ))",
+    "joined": f'A=a\nB=b\nC=$A/$B/c.$A\nD=$A-$B\nE=$A$B\nF=/x/$A/$B\n{RUN} --a $C $D $E $F --b=$A "$A"/$B $A/$B/$A-x',
+    "quotes": f"""A='$x "y"'\n{RUN} --a "$A" '' "" a\\ b "\\$ \\" \\n" ' z ' "é $A é" "$A $A" " $A" """,
+    "trim": f"A=/x/y.tar.gz\n{RUN} --a ${{A%.*}} ${{A%%.*}} ${{A#*/}} ${{A##*/}} ${{#A}}",
+    "if": (
+        'A=2\nif [ $A -eq 1 ]; then B=1; elif [[ $A == 2* && -z "$U" ]]; then B=2; else B=3; fi\n'
+        f'[ "$A" = 3 -o "$B" != 9 ] && C=y || C=n\nif ! test -n "$A"; then C=z; fi\n'
+        f"((A > 1)) && D=1\n{RUN} --a $B $C $D"
+    ),
+    "case": f'A=7\ncase $A in 1|3) B=1;; "7") B=2;; *) B=3;; esac\ncase x in y*) C=1;; *) C=2;; esac\n{RUN} --a $B $C',
+    "for": f'for i in 1 2 3; do [ $i = 2 ] && continue; A="$A --a$i"; done\n{RUN} $A',
+    "function": f'add() {{ A="$A $1"; return; A=no; }}\nadd --a\nadd 1\ngo() {{ {RUN} $A "$@"; }}\ngo --b "2 3"',
+    "eval": f"""A="{RUN} --a 'x y'"\necho $A >/dev/null\neval $A""",
+    "export": f'export A=1 B="2"\ndeclare -a C=(--c 3)\nunset B\n(A=5)\n{RUN} --a $A ${{B:-4}} ${{C[*]}}',
+    "redirect": f"cd . && X=1 {RUN} --a 1 2>&1 --b 2 | cat",
+    "comment-ends-command": f"{RUN} --a 1 \\\n  --b 2 # --c 3\n",
+    "comment-inside-command": f"{RUN} --a 1 \\\n  # --b 2 \\\n  --c 3\n",
+    "dangling-backslash": f"{RUN} --a 1 \\\n\ntrue --b 2",
+    "lone-backslash": f"{RUN} --a 1 \\\n\\\n--b 2\ntrue\n\\\ntrue --c",
+    "escape-after-variable": f'A=a\nB=($A\\$ b)\n{RUN} --a $A\\"x ${{B[@]}}',
+    "environment": f"{RUN} --a $GIVEN ${{GIVEN:-no}}",
+}
+
+
+def flags_of(tmp_path, script, environment=None):
+    path = tmp_path / "launch.sh"
+    path.write_text(script)
+    return read_launch(path, environment or {}).flags
+
+
+def assert_reads_as_bash(folder, script):
+    program = "python() { shift; printf '%s\\0' \"$@\"; }\n" + script
+    ran = subprocess.run(["bash", "-c", program], capture_output=True, env={"GIVEN": "g", "PATH": "/usr/bin:/bin"})
+    words = flags_of(folder, script, {"GIVEN": "g"})
+    ours = [unknown.as_shell_sees(word) for word in words if not unknown.MARK.fullmatch(word)]
+    assert ours == ran.stdout.decode().split("\0")[:-1]
+
+
+@pytest.mark.parametrize("name", KNOWN)
+def test_reads_what_bash_would_pass(tmp_path, name):
+    assert_reads_as_bash(tmp_path, KNOWN[name])
+
+
+PARTS = ["$A", "${A}", "$B", '"$B"', '"x $A"', "'$A'", "/", "-", ".", "_", "x", "1", "=", ":", ",", "$((N+1))"]
+PARTS += ["${U:-$A}", "${U:-a/b}", "${L[@]}", '"${L[@]}"', '""', "\\$", "\\ ", "\\'", "\\\n"]
+WORDS = st.lists(st.sampled_from(PARTS), min_size=1, max_size=5).map("".join)
+
+
+@settings(derandomize=True, deadline=None, max_examples=300, database=None)
+@given(WORDS, WORDS, WORDS, WORDS)
+def test_any_word_expands_as_in_bash(tmp_path_factory, scalar, element, first, second):
+    script = f"A=a; B='b c'; N=2; L=(l 'm n'); Ax=1\nS=s{scalar}\nE=(e{element} f)\n"
+    script += f'{RUN} --a x{first}. .{second} "$S" "${{E[@]}}"'
+    assert_reads_as_bash(tmp_path_factory.getbasetemp(), script)
+
+
+def test_runs_nothing(tmp_path):
+    touch = f"touch {tmp_path}/ran"
+    flags_of(tmp_path, f"{touch}\nA=$({touch})\nB=`{touch}`\neval {touch}\necho > {tmp_path}/ran\n{RUN} --a $A")
+    assert not (tmp_path / "ran").exists()
+
+
+UNKNOWN = {
+    "command": ("A=$(date)\n{run} --lr $A", r"\$\(date\)` on line 1"),
+    "unset": ("\n{run} --lr $A --bf16", r"\$A on line 2 .* is not set"),
+    "argument": ("A=$1\n{run} --lr ${{A}}e-3", r"\$1 on line 1"),
+    "arithmetic": ("A=$(nproc)\n{run} --lr $((A * 2))", "nproc"),
+    "branches": ("if which x; then A=1; else A=2; fi\n{run} --lr $A", "which x.* line 1"),
+    "appended": ("A=(--bf16 --seed 3)\nif which x; then A+=(--lr 1); fi\n{run} ${{A[@]}}", "line 2"),
+    "two-commands": ("if which x; then\n{run} --lr 1\nelse\n{run} --lr 2\nfi", "line 1"),
+    "loop": ("A=1\nwhile x; do A=2; done\n{run} --lr $A", "line 2"),
+    "counter": ("A=1\n((A += 1))\n{run} --lr $A", "line 2"),
+    "read": ("A=1\nread A < file\n{run} --lr $A", "line 2"),
+    "shell-string": ('A=$(date)\nsrun bash -c "{run} --lr $A"', "line 1"),
+}
+
+
+@pytest.mark.parametrize("name", UNKNOWN)
+def test_unknown_value_matters_only_when_read(tmp_path, name):
+    script, reason = UNKNOWN[name]
+    words = flags_of(tmp_path, script.format(run=f"{RUN} --num-layers 2"))
+    assert Flags(words, []).get("num-layers") == 2
+    with pytest.raises(InputError, match=f"--lr cannot be known.*{reason}"):
+        Flags(words, []).get("lr")
+    assert Flags(words, ["--lr", "5"]).get("lr") == 5
+    assert Flags(words, ["--without", "lr"]).get("lr") is None
+
+
+@pytest.mark.parametrize("script", ["{run} --bf16 $(cat more)", "source missing.sh\n{run} --bf16 $MORE"])
+def test_unknown_that_could_hide_flags_is_refused(tmp_path, script):
+    with pytest.raises(InputError, match="may hold more flags"):
+        Flags(flags_of(tmp_path, script.format(run=RUN)), [])
+
+
+def test_sourced_file_and_guards(tmp_path):
+    (tmp_path / "model.sh").write_text("A=4")
+    guards = "[ $# -lt 1 ] && exit 1\nif ! which x; then A=9; exit 1; fi"
+    assert flags_of(tmp_path, f"source {tmp_path}/model.sh\n{guards}\n{RUN} --a $A") == ["--a", "4"]
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        ("echo python pretrain_gpt.py --a 1", "no training command"),
+        (f"{RUN} --a 1\n{RUN} --a 2", "two different training commands: line 1 .* line 2"),
+        (f'A=1\nB="open\n{RUN} --a', "cannot parse line"),
+        ("f() { f; }\nf", "calls itself"),
+    ],
+)
+def test_bad_script(tmp_path, script, message):
+    with pytest.raises(InputError, match=message):
+        flags_of(tmp_path, script)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_however_saved(tmp_path, encoding, newline):
+    path = tmp_path / "launch.sh"
+    path.write_bytes(codecs.encode(SCENARIO.read_text().replace("\n", newline), encoding))
+    assert read_launch(path, {}) == read_launch(SCENARIO, {})
+
+
+def test_the_reporters_script():
+    job = job_of([shared("launch/gb200-report.sh"), "--vocab-size", "129280", "--without", "load"])
+    model, moe, precision = job.spec.model, job.spec.model.moe, job.spec.precision
+    assert (model.layers, model.hidden, model.kv_groups, model.head_dim, model.vocab) == (8, 2048, 4, 128, 129280)
+    assert (moe.experts, moe.topk, moe.groups, moe.group_topk, moe.balance) == (64, 8, 8, 4, "seq_aux_loss")
+    assert (precision.fp8, precision.gather, precision.pad_routing) == ("e4m3", "reuse", True)
+    assert (job.spec.parallel.ranks, job.spec.parallel.expert_parallel, job.spec.iterations) == (4, 4, 146484375)
+    assert job.spec.checkpoint.save.endswith("_gb200_4p_fp8_param_gather")
+    assert job.spec.checkpoint.load is None
+    listed = " ".join(job.notes).split()
+    for name in ("moe-router-pre-softmax", "mscale", "ffn-hidden-size", "sequence-parallel", "transformer-impl"):
+        assert listed.count(f"--{name}") == 1

@@ -1,0 +1,135 @@
+import json
+import math
+import os
+import pty
+import re
+import signal
+import subprocess
+import sys
+import time
+from functools import partial
+
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from reftrain.conformance.matrix import GATHER, MXFP8, SCENARIO
+from reftrain.data.builtin import builtin_corpus
+from reftrain.errors import RunError
+from reftrain.harness.ranks import run_ranks
+from reftrain.harness.runs import Runs
+from reftrain.train.events import Listener
+from tests.helpers import on_cpu, reftrain, shared
+
+FLAGS = [SCENARIO, "--mock-data", "--device", "cpu", "--expert-model-parallel-size", 2, *MXFP8, *GATHER["reuse"]]
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    logging = ["--log-throughput", "--log-timers-to-tensorboard", "--log-memory-to-tensorboard"]
+    outputs = ["--record", "record.json", "--tensorboard-dir", "board", "--save", "saved"]
+    done = reftrain("train", *FLAGS, "--ranks", 2, *logging, *outputs, "--transformer-impl", "local", cwd=folder)
+    assert (done.returncode, done.stderr) == (0, "")
+    return folder, done.stdout, json.loads((folder / "record.json").read_text())
+
+
+def scalars(folder):
+    events = EventAccumulator(str(folder)).Reload()
+    return {tag: [event.value for event in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+
+
+def test_log_record_and_tensorboard_agree(trained):
+    folder, log, record = trained
+    losses = [step["lm_loss"] for step in record["steps"]]
+    assert record["format"] == 1
+    assert [float(loss) for loss in re.findall(r"lm loss: (\S+)", log)] == pytest.approx(losses, rel=1e-6)
+    board = scalars(folder / "board")
+    assert board["lm loss"] == board["lm loss vs samples"] == pytest.approx(losses, rel=1e-6)
+    assert board["learning-rate"] == pytest.approx([step["learning_rate"] for step in record["steps"]])
+    assert board["mem-max-allocated-bytes"][-1] == record["ranks"][1]["peak_bytes"]
+    assert len(board["lm loss validation"]) == len(record["evaluations"]) == 3
+    assert log.count("--transformer-impl") == 1
+    assert "\x1b" not in log
+
+
+def test_lines_and_tags_have_megatrons_shape(trained):
+    def shapes(log):
+        return {re.sub(r" *[0-9][0-9.E+-]*", "#", line) for line in log.splitlines()}
+
+    recording = shared("recordings/trajectory/bf16")
+    ours = {line for line in shapes(trained[1]) if "lm loss:" in line or "memory (MB)" in line}
+    assert len(ours) == 2
+    assert ours <= shapes((recording / "stdout.log").read_text())
+    missing = scalars(recording / "tensorboard").keys() - scalars(trained[0] / "board").keys()
+    assert missing == {"mem-allocated-count", "load_balancing_loss"}  # the second is a constant zero there
+
+
+def test_torchrun_gives_the_same_bits(trained, tmp_path):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+    done = reftrain("train", *FLAGS, "--record", tmp_path / "record.json", launcher=torchrun)
+    assert done.returncode == 0, done.stderr
+    record = json.loads((tmp_path / "record.json").read_text())
+    assert (record["steps"], record["state_digest"]) == (trained[2]["steps"], trained[2]["state_digest"])
+
+
+@pytest.mark.parametrize("flags", ["", "--bf16 --fp8-format hybrid --fp8-param-gather --moe-aux-loss-coeff 1e-2"])
+def test_builtin_model_learns_more_than_token_frequencies(tmp_path, flags):
+    record = Runs(tmp_path).get("run", [*flags.split(), "--device", "cpu", "--train-iters", 80, "--lr", "1e-2"])
+    odds = np.bincount(builtin_corpus(256, 64, 1234).tokens)
+    odds = odds[odds > 0] / odds.sum()
+    assert record.evaluations[-1].lm_loss < -(odds * np.log(odds)).sum() - 1
+
+
+def test_progress_bar_on_a_terminal():
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "reftrain", "train", "--device", "cpu", "--train-iters", "10"]
+    with subprocess.Popen(command, stdout=theirs, env={**os.environ, "TERM": "xterm"}) as process:
+        os.close(theirs)
+        shown = b""
+        while b"after training is done" not in shown:
+            shown += os.read(ours, 1 << 16)
+    os.close(ours)
+    assert process.returncode == 0
+    assert "━" in shown.decode(errors="replace")
+
+
+class Poisons(Listener):
+    def __init__(self, folder):
+        pass
+
+    def gradients_ready(self, trainer):
+        if trainer.progress.iteration == 1 and trainer.world.rank == 3:
+            trainer.buckets[0].grad_shard[0, 0] = math.inf
+
+
+@on_cpu
+def test_non_finite_gradient_stops_every_rank(matrix):
+    with pytest.raises(RunError, match=r"iteration 2: .* gradient norm inf; stopped before the update"):
+        matrix.run("poisoned", "--no-check-for-nan-in-loss-and-grad", observer=Poisons)
+
+
+def misbehave(how, folder, rendezvous):
+    (folder / str(os.getpid())).touch()
+    if os.environ["RANK"] == "1":
+        if how == "raises":
+            raise ValueError("the cause")
+        if how == "dies":
+            os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(600)
+
+
+@pytest.mark.parametrize(
+    ("how", "timeout", "message"),
+    [
+        ("raises", 120, r"(?s)rank 1 failed.*ValueError: the cause"),
+        ("dies", 120, "rank 1 was killed by SIGKILL"),
+        ("hangs", 2, "still running after 2 s"),
+    ],
+)
+def test_a_failing_rank_stops_the_others(tmp_path, how, timeout, message):
+    with pytest.raises(RunError, match=message):
+        run_ranks(partial(misbehave, how, tmp_path), 3, timeout=timeout)
+    for path in tmp_path.iterdir():
+        with pytest.raises(ProcessLookupError):
+            os.kill(int(path.name), 0)
