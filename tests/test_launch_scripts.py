@@ -40,6 +40,12 @@ KNOWN = {
     "dangling-backslash": f"{RUN} --a 1 \\\n\ntrue --b 2",
     "lone-backslash": f"{RUN} --a 1 \\\n\\\n--b 2\ntrue\n\\\ntrue --c",
     "escape-after-variable": f'A=a\nB=($A\\$ b)\n{RUN} --a $A\\"x ${{B[@]}}',
+    "locals": f'S=1\nf() {{ local S=2 T; shift; {RUN} --a $S ${{T:-3}} ${{U:-4}} "$@"; }}\nT=5\nU=6 f x y',
+    "locals-end": f"S=1\nf() {{ local S=2; }}\nU=6 f\n{RUN} --a $S ${{U:-4}}",
+    "arguments": f'set -- --a 1 --b 2\nwhile [ $# -gt 0 ]; do A="$A $1=$2"; shift 2; done\n{RUN} $A',
+    "status": f'no() {{ return 1; }}\nno && A=1 || A=2\nexport "B=3"\n{RUN} --a $A $B',
+    "quoted-glob": f'A=abc\n[[ $A == "a*" ]] && B=1\ncase $A in "a*") B=2;; esac\n{RUN} --a ${{B:-3}} ${{A^^}} ${{A^}}',
+    "unset-is-zero": f"if [[ $U -eq 1 ]] || ((U)); then A=1; else A=2; fi\n{RUN} --a $A $((1 << 4))",
     "environment": f"{RUN} --a $GIVEN ${{GIVEN:-no}}",
 }
 
@@ -92,6 +98,10 @@ UNKNOWN = {
     "two-commands": ("if which x; then\n{run} --lr 1\nelse\n{run} --lr 2\nfi", "line 1"),
     "loop": ("A=1\nwhile x; do A=2; done\n{run} --lr $A", "line 2"),
     "counter": ("A=1\n((A += 1))\n{run} --lr $A", "line 2"),
+    "and": ("A=1\nnvidia-smi | grep -q GB200 && A=2\n{run} --lr $A", "nvidia-smi"),
+    "and-tests": ("A=1\nN=$(nproc)\n[ $N -gt 4 ] && ((N > 5)) && A=2\n{run} --lr $A", "line 3"),
+    "early-return": ("A=1\nf() {{ which x && return; A=2; }}\nf\n{run} --lr $A", "which x"),
+    "attribute": ("declare -i A=2*3\n{run} --lr $A", "declare"),
     "read": ("A=1\nread A < file\n{run} --lr $A", "line 2"),
     "shell-string": ('A=$(date)\nsrun bash -c "{run} --lr $A"', "line 1"),
 }
@@ -108,16 +118,25 @@ def test_unknown_value_matters_only_when_read(tmp_path, name):
     assert Flags(words, ["--without", "lr"]).get("lr") is None
 
 
-@pytest.mark.parametrize("script", ["{run} --bf16 $(cat more)", "source missing.sh\n{run} --bf16 $MORE"])
+@pytest.mark.parametrize(
+    "script",
+    [
+        "{run} --bf16 $(cat more)",
+        "{run} --profile-ranks 0 $(cat more)",
+        'A=(--bf16 --swiglu)\nunset "A[0]"\n{run} --qk-layernorm ${{A[@]}}',
+        *(f"source missing.sh\n{{run}} --bf16 {more}" for more in ("$MORE", "${{MORE[@]}}", "${{MORE:-}}")),
+    ],
+)
 def test_unknown_that_could_hide_flags_is_refused(tmp_path, script):
     with pytest.raises(InputError, match="may hold more flags"):
         Flags(flags_of(tmp_path, script.format(run=RUN)), [])
 
 
-def test_sourced_file_and_guards(tmp_path):
+@pytest.mark.parametrize("folder", ['$(dirname "$0")', '$(cd "$(dirname "${BASH_SOURCE[0]}")" &>/dev/null && pwd)'])
+def test_sourced_file_and_guards(tmp_path, folder):
     (tmp_path / "model.sh").write_text("A=4")
     guards = "[ $# -lt 1 ] && exit 1\nif ! which x; then A=9; exit 1; fi"
-    assert flags_of(tmp_path, f"source {tmp_path}/model.sh\n{guards}\n{RUN} --a $A") == ["--a", "4"]
+    assert flags_of(tmp_path, f'source "{folder}/model.sh"\n{guards}\n{RUN} --a $A') == ["--a", "4"]
 
 
 @pytest.mark.parametrize(
@@ -126,6 +145,7 @@ def test_sourced_file_and_guards(tmp_path):
         ("echo python pretrain_gpt.py --a 1", "no training command"),
         (f"{RUN} --a 1\n{RUN} --a 2", "two different training commands: line 1 .* line 2"),
         (f'A=1\nB="open\n{RUN} --a', "cannot parse line"),
+        (f"[ $# -eq 0 ] && exit\n{RUN} --a 1", "exits on line 1"),
         ("f() { f; }\nf", "calls itself"),
     ],
 )
@@ -140,6 +160,15 @@ def test_however_saved(tmp_path, encoding, newline):
     path = tmp_path / "launch.sh"
     path.write_bytes(codecs.encode(SCENARIO.read_text().replace("\n", newline), encoding))
     assert read_launch(path, {}) == read_launch(SCENARIO, {})
+
+
+def test_script_arguments_and_notes(tmp_path):
+    script = SCENARIO.read_text().replace("torchrun", "source missing.sh\ntorchrun --nnodes 2").rstrip()
+    (tmp_path / "launch.sh").write_text(f"{script} --seed $1 \\\n  # --lr 1 \\\n  --bf16\n")
+    job = job_of([tmp_path / "launch.sh", "7", "--mock-data"])
+    assert job.spec.seed == 7
+    for note in ("not read: the file sourced on line", "--bf16 on line", "only one node's 4 rank(s)"):
+        assert note in " ".join(job.notes)
 
 
 def test_the_reporters_script():

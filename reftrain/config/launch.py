@@ -3,13 +3,14 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 
 from reftrain.config import catalog, unknown
 from reftrain.config.flags import Flags
 from reftrain.config.resolve import resolve
-from reftrain.config.shell import commands_of
+from reftrain.config.shell import read_script
 from reftrain.config.spec import Spec
 from reftrain.errors import InputError
 
@@ -21,6 +22,22 @@ _PER_RANK = {"RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "WORLD_SIZE"}
 class Launch:
     launcher: list[str]  # the words before the entry script
     flags: list[str]
+    notes: list[str]
+
+    def option(self, wanted: str) -> str | None:
+        for word, following in zip(self.launcher, [*self.launcher[1:], ""], strict=False):
+            name, equals, value = word.partition("=")
+            if name.replace("_", "-") == f"--{wanted}":
+                return value if equals else following
+        return None
+
+    def count(self, name: str) -> int | None:
+        """The launcher's --nproc-per-node or --nnodes."""
+        if (value := self.option(name)) is None:
+            return None
+        if not re.fullmatch(r"[1-9][0-9]*", value):
+            raise InputError(f"give --ranks: the script's --{name} is not a number ({unknown.why(value) or value})")
+        return int(value)
 
 
 @dataclass(frozen=True)
@@ -34,12 +51,14 @@ def under_torchrun(environment: Mapping[str, str] = os.environ) -> bool:
     return {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"} <= environment.keys()
 
 
-def read_launch(path: Path, environment: Mapping[str, str]) -> Launch:
+def read_launch(path: Path, environment: Mapping[str, str], script_arguments: Sequence[str] = ()) -> Launch:
     """Find the script's training command: the one that hands flags to a Python file."""
-    found = []
-    for command in commands_of(path, environment):
+    script, found = read_script(path, script_arguments, environment), []
+    for command in script.commands:
         if (entry := _entry_script(command.words)) is not None:
-            found.append((command, Launch(command.words[:entry], command.words[entry + 1 :])))
+            found.append((command, Launch(command.words[:entry], command.words[entry + 1 :], script.notes)))
+    if not found and script.exit:
+        raise InputError(f"the script exits on {script.exit}, before any training command. Does it need arguments?")
     if not found:
         raise InputError(f"{path} has no training command, such as `torchrun pretrain_gpt.py --flags`")
     (first, launch), *others = found
@@ -47,7 +66,7 @@ def read_launch(path: Path, environment: Mapping[str, str]) -> Launch:
         if other.flags != launch.flags:
             if not (doubt := command.doubt or first.doubt):
                 raise InputError(f"two different training commands: {first.place} and {command.place}")
-            launch = Launch(launch.launcher, unknown.either(launch.flags, other.flags, doubt))
+            launch = replace(launch, flags=unknown.either(launch.flags, other.flags, doubt))
     return launch
 
 
@@ -62,27 +81,22 @@ def _entry_script(words: list[str]) -> int | None:
     return None
 
 
-def _ranks_per_node(launcher: list[str]) -> int | None:
-    for word, following in zip(launcher, [*launcher[1:], ""], strict=False):
-        name, equals, value = word.partition("=")
-        if name.replace("_", "-") == "--nproc-per-node":
-            count = value if equals else following
-            if not re.fullmatch(r"[1-9][0-9]*", count):
-                raise InputError(f"give --ranks: {name} is not a number ({unknown.why(count) or count})")
-            return int(count)
-    return None
+def split_arguments(arguments: Sequence[str]) -> tuple[list[str], Sequence[str]]:
+    """The launch file with its own arguments, and the flags that follow."""
+    positional = list(takewhile(lambda word: not word.startswith("--"), arguments))
+    return positional, arguments[len(positional) :]
 
 
 def read_job(arguments: Sequence[str], environment: Mapping[str, str] = os.environ) -> Job:
-    """`arguments` are those of `reftrain train`: an optional launch file, then flags."""
+    """`arguments` are those of `reftrain train`: an optional launch file and its arguments, then flags."""
     torchrun = under_torchrun(environment)
-    has_file = bool(arguments) and not arguments[0].startswith("--")
-    if has_file:
+    positional, command_line = split_arguments(arguments)
+    if has_file := bool(positional):
         shared = {name: value for name, value in environment.items() if not (torchrun and name in _PER_RANK)}
-        launch = read_launch(Path(arguments[0]), shared)
+        launch = read_launch(Path(positional[0]), shared, positional[1:])
     else:
-        launch = Launch([], catalog.BUILT_IN.split())
-    flags = Flags(launch.flags, arguments[has_file:])
+        launch = Launch([], catalog.BUILT_IN.split(), [])
+    flags = Flags(launch.flags, command_line)
 
     ranks = flags.get("ranks")
     if torchrun:
@@ -90,10 +104,12 @@ def read_job(arguments: Sequence[str], environment: Mapping[str, str] = os.envir
         if ranks not in (None, world):
             raise InputError(f"--ranks {ranks} disagrees with the {world} ranks that torchrun started")
         ranks = world
-    spec = resolve(flags, ranks or _ranks_per_node(launch.launcher) or flags.get("expert-model-parallel-size", 1))
+    spec = resolve(flags, ranks or launch.count("nproc-per-node") or flags.get("expert-model-parallel-size", 1))
     record = flags.get("record")
 
-    notes = []
+    notes = list(launch.notes)
+    if not ranks and launch.option("nnodes") not in (None, "1"):
+        notes.append(f"the script's --nnodes is not 1: running only one node's {spec.parallel.ranks} rank(s)")
     if not has_file:
         kept = (" ".join([f"--{flag.name}", *flag.values]) for flag in flags.inherited())
         notes.append(f"no launch file, so assuming: {' '.join(kept)}")

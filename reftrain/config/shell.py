@@ -20,8 +20,12 @@ from reftrain.files import read_text
 
 _SHELLS = ("bash", "sh")
 _MOST_STATEMENTS = 100_000
+_MOST_TURNS = 1_000
+# Nobody uses these to ask a question, so in `mkdir x && ...` they are taken to succeed.
+_SUCCEED = {"true", ":", "echo", "set", "cd", "pushd", "popd", "mkdir", "cp", "mv", "rm", "ln", "touch", "ulimit"}
 
 Status = bool | None
+Variables = dict[str, list[str]]
 
 
 @dataclass(frozen=True)
@@ -31,19 +35,29 @@ class Command:
     doubt: str | None  # the mark of the undecided condition that it runs under
 
 
+@dataclass
 class _Leave(Exception):
-    """`exit`, `return`, `break` or `continue`."""
+    how: str  # exit, return, break or continue
+    place: str
+    status: Status = None
 
 
-def commands_of(path: Path, environment: Mapping[str, str]) -> list[Command]:
-    reader = _Reader(Scope({"@": [], "0": [str(path)], "BASH_SOURCE": [str(path)]}, environment))
+@dataclass(frozen=True)
+class Script:
+    commands: list[Command]
+    notes: list[str]
+    exit: str | None  # where it left early
+
+
+def read_script(path: Path, script_arguments: Sequence[str], environment: Mapping[str, str]) -> Script:
+    reader = _Reader(Scope({"@": list(script_arguments), "0": [str(path)]}, environment))
     try:
-        reader.script(read_text(path), str(path))
-    except _Leave:
-        pass
+        reader.source(path)
+    except _Leave as leave:
+        return Script(reader.commands, reader.notes, leave.place)
     except RecursionError:
         raise InputError(f"{path} nests too deeply, or calls itself") from None
-    return reader.commands
+    return Script(reader.commands, reader.notes, None)
 
 
 class _Reader:
@@ -53,6 +67,17 @@ class _Reader:
         self._functions: dict[str, Node] = {}
         self._doubt: str | None = None
         self._statements = 0
+        self.notes: list[str] = []
+        # For each function being called: the values that its local variables hide.
+        self._hidden: list[dict[str, list[str]]] = []
+        # Undecided branches that left early, waiting to be merged where they would arrive.
+        self._left: list[tuple[str, Variables, str]] = []
+
+    def source(self, path: Path) -> Status:
+        outer, self.scope.variables["BASH_SOURCE"] = self.scope.lookup("BASH_SOURCE") or [], [str(path)]
+        status = self._until("return", lambda: self.script(read_text(path), str(path)))
+        self.scope.variables["BASH_SOURCE"] = outer
+        return status
 
     def script(self, text: str, file: str, line_offset: int = 0) -> Status:
         root = parse(text)
@@ -81,9 +106,11 @@ class _Reader:
             case "variable_assignment":
                 self._assign(node)
             case "declaration_command" | "variable_assignments":
-                self._block([child for child in children if child.type == "variable_assignment"])
+                self._declare(node)
             case "unset_command":
-                self.scope.variables.update({source_of(child): [] for child in children})
+                for word in self.scope.words(children):
+                    name, element, _ = word.partition("[")
+                    self.scope.variables[name] = [self.scope.opaque(node)] if element else []
             case "function_definition":
                 self._functions[source_of(children[0])] = children[-1]
             case "command":
@@ -109,11 +136,32 @@ class _Reader:
                 return self._block(children)
             case "subshell":
                 return self._in_subshell(lambda: self._block(children))
-            case "while_statement" | "c_style_for_statement":
+            case "while_statement":
+                self._until("break", lambda: self._while(node))
+            case "c_style_for_statement":
                 self._branch(None, node, lambda: self._block(children[-1:]), lambda: None)
             case _:
                 return None
         return True
+
+    def _declare(self, node: Node) -> None:
+        options = "".join(text for child in node.children if (text := source_of(child)).startswith("-"))
+        is_local = node.children[0].type in ("local", "declare", "typeset") and "g" not in options
+        for child in node.named_children:
+            assigns = child.type == "variable_assignment"
+            name, equals, value = (source_of(child) if assigns else self.scope.string(child)).partition("=")
+            if not (name := name.partition("[")[0].removesuffix("+")).isidentifier():
+                continue
+            if is_local and self._hidden and name not in self._hidden[-1]:
+                self._hidden[-1][name] = self.scope.lookup(name) or []
+                if not equals:
+                    self.scope.variables[name] = []
+            if set(options) & set("Ailnu"):  # attributes that change what an assignment stores
+                self.scope.variables[name] = [self.scope.opaque(node)]
+            elif assigns:
+                self._assign(child)
+            elif equals:
+                self.scope.variables[name] = [value]
 
     def _assign(self, node: Node) -> None:
         target, value = node.children[0], node.child_by_field_name("value")
@@ -132,36 +180,50 @@ class _Reader:
         value = self.scope.arithmetic(node.named_children[-1])
         for name in _assigned_names(source_of(node)):
             self.scope.variables[name] = [self.scope.opaque(node)]
-        return None if isinstance(value, str) else bool(value)
+        if isinstance(value, str):
+            bare = source_of(node.named_children[-1]).strip("${}")
+            return False if bare.isidentifier() and not (self.scope.lookup(bare) or self.scope.unread) else None
+        return bool(value)
 
     def _command(self, node: Node) -> Status:
         words = self.scope.words(arguments(node))
         here = self.scope.file, node.start_point[0] + self.scope.line_offset
         match words:
-            case [] | ["true" | ":" | "echo" | "set", *_]:
+            case ["set", "--", *rest]:
+                self.scope.variables["@"] = rest
                 return True
+            case ["shift", *rest] if (count := "".join(rest) or "1").isdecimal():
+                self.scope.variables["@"] = self.scope.variables["@"][int(count) :]
+                return True
+            case _ if not words or words[0] in _SUCCEED:
+                return True
+            case [flag, *_] if flag.startswith("--"):
+                self.notes.append(f"{flag} on {self.scope.place(node)} is cut off from its command, as in bash")
             case ["false"]:
                 return False
             case ["exit", code] if code != "0" and not self._doubt:
                 return False  # a guard, usually for arguments or files that only the real job has
-            case ["exit" | "return" | "break" | "continue" as how, *_]:
-                raise _Leave(how)
+            case ["exit" | "return" | "break" | "continue" as how, *rest]:
+                code = "".join(rest)
+                raise _Leave(how, self.scope.place(node), code == "0" if code.isdecimal() else None)
             case ["test", *rest]:
                 return shell_tests.evaluate(rest, patterns=False)
             case ["source" | ".", file, *_] if os.path.isfile(file):
-                return self._until("return", lambda: self.script(read_text(Path(file)), file))
+                return self.source(Path(file))
             case ["source" | ".", *_]:
                 self.scope.unread = f"the file sourced on {self.scope.place(node)}, which was not found"
+                self.notes.append(f"not read: {self.scope.unread}")
+                return True
             case ["read" | "let" | "mapfile" | "readarray" | "printf" as builtin, *rest]:
                 names = _assigned_names(" ".join(rest)) if builtin == "let" else filter(str.isidentifier, rest)
                 if builtin != "printf" or "-v" in rest:
                     self.scope.variables.update({name: [self.scope.opaque(node)] for name in names})
             case ["eval", *rest]:
-                return self._nested(" ".join(rest), *here)
+                return self._with_locals(node, lambda: self._nested(" ".join(rest), *here))
             case [*_, shell, "-c" | "-lc" | "-ec", text] if os.path.basename(shell) in _SHELLS:
-                return self._in_subshell(lambda: self._nested(text, *here))
+                return self._in_subshell(lambda: self._with_locals(node, lambda: self._nested(text, *here)))
             case [name, *rest] if name in self._functions:
-                return self._call(name, rest)
+                return self._with_locals(node, lambda: self._call(name, rest))
             case _:
                 self.commands.append(Command(words, self.scope.place(node), self._doubt))
         return None
@@ -177,9 +239,20 @@ class _Reader:
         return self.script(unknown.MARK.sub(hide, text), file, line)
 
     def _call(self, name: str, words: list[str]) -> Status:
-        outer, self.scope.variables["@"] = self.scope.variables["@"], words
-        status = self._until("return", lambda: self._statement(self._functions[name]))
-        self.scope.variables["@"] = outer
+        self._hidden.append({"@": self.scope.variables["@"]})
+        self.scope.variables["@"] = words
+        try:
+            return self._until("return", lambda: self._statement(self._functions[name]))
+        finally:
+            self.scope.variables.update(self._hidden.pop())
+
+    def _with_locals(self, command: Node, body: Callable[[], Status]) -> Status:
+        """`NAME=value command` sets the variable for that command alone."""
+        assignments = [child for child in command.children if child.type == "variable_assignment"]
+        outer = {name: self.scope.lookup(name) or [] for name in (source_of(one.children[0]) for one in assignments)}
+        self._block(assignments)
+        status = body()
+        self.scope.variables.update(outer)
         return status
 
     def _in_subshell(self, body: Callable[[], Status]) -> Status:
@@ -188,27 +261,37 @@ class _Reader:
         self.scope.variables = outer
         return status
 
-    @staticmethod
-    def _until(how: str, body: Callable[[], Status]) -> Status:
+    def _until(self, how: str, body: Callable[[], Status]) -> Status:
+        first = len(self._left)
         try:
-            return body()
+            status = body()
         except _Leave as leave:
-            if leave.args != (how,):
+            if leave.how != how:
                 raise
-            return None
+            status = leave.status
+        for entry in [entry for entry in self._left[first:] if entry[0] == how]:
+            self._left.remove(entry)
+            self._merge(self.scope.variables, *entry[1:])
+            status = None
+        return status
 
     def _test(self, node: Node) -> Status:
         if node.children[0].type == "((":
             return self._arithmetic(node)
-        words = [self.scope.string(leaf) for child in node.children[1:-1] for leaf in operands(child)]
-        return shell_tests.evaluate(words, patterns=node.children[0].type == "[[")
+        leaves = [leaf for child in node.children[1:-1] for leaf in operands(child)]
+        if node.children[0].type == "[":
+            return shell_tests.evaluate([self.scope.string(leaf) for leaf in leaves], patterns=False)
+        compared = [False, *(leaf.type in ("=", "==", "!=") for leaf in leaves)]
+        words = [
+            (self.scope.pattern if is_right else self.scope.string)(leaf)
+            for leaf, is_right in zip(leaves, compared, strict=False)
+        ]
+        return shell_tests.evaluate(words, patterns=True)
 
     def _list(self, node: Node) -> Status:
         left, *_, right = node.named_children
         status = self._statement(left)
         goes_on = status if node.children[1].type == "&&" else shell_tests.negate(status)
-        if goes_on is None and node.children[1].type == "&&" and left.type != "test_command":
-            goes_on = True  # as in `cd somewhere && train`: commands are taken to succeed
         if goes_on is None:
             self._branch(None, left, lambda: self._statement(right), lambda: None)
             return None
@@ -227,11 +310,21 @@ class _Reader:
         if not items:
             return
         patterns = items[0].children_by_field_name("value")
-        globs = [self.scope.string(pattern) for pattern in patterns]
-        seen = unknown.as_shell_sees(value)
+        globs = [self.scope.pattern(pattern) for pattern in patterns]
+        seen = None if unknown.why("".join(globs)) else unknown.as_shell_sees(value)
         status = "*" in globs or (None if seen is None else any(fnmatchcase(seen, glob) for glob in globs))
         body = [child for child in items[0].named_children if child not in patterns]
         self._branch(status, node, lambda: self._block(body), lambda: self._case(value, items[1:], node))
+
+    def _while(self, node: Node) -> Status:
+        *condition, body = node.named_children
+        for _ in range(_MOST_TURNS):
+            status = self._block(condition)
+            status = shell_tests.negate(status) if node.children[0].type == "until" else status
+            self._branch(status, node, lambda: self._until("continue", lambda: self._statement(body)), lambda: None)
+            if not status:
+                return None
+        return None  # taken to be endless, like a loop that restarts training
 
     def _for(self, node: Node) -> None:
         name, body = source_of(node.named_children[0]), node.named_children[-1]
@@ -256,19 +349,21 @@ class _Reader:
             self.scope.variables, self._doubt = dict(before), doubt
             try:
                 branch()
+                outcomes.append(self.scope.variables)
             except _Leave as leave:
-                if leave.args == ("exit",):
-                    continue  # what follows runs only if this branch was not taken
-            outcomes.append(self.scope.variables)
+                if branch is no and not outcomes:
+                    self._doubt = outer_doubt
+                    raise
+                self._left.append((leave.how, self.scope.variables, doubt))
         self._doubt, self.scope.variables = outer_doubt, before
-        if not outcomes:
-            raise _Leave("exit")
-        first, second = outcomes[0], outcomes[-1]
+        self._merge(outcomes[0], outcomes[-1], doubt)
+
+    def _merge(self, first: Variables, second: Variables, doubt: str) -> None:
         self.scope.variables = {
-            name: self._merge(name, first.get(name), second.get(name), doubt) for name in first | second
+            name: self._either(name, first.get(name), second.get(name), doubt) for name in first | second
         }
 
-    def _merge(self, name: str, first: list[str] | None, second: list[str] | None, doubt: str) -> list[str]:
+    def _either(self, name: str, first: list[str] | None, second: list[str] | None, doubt: str) -> list[str]:
         first, second = ((self.scope.lookup(name) or []) if side is None else side for side in (first, second))
         if first == second:
             return first

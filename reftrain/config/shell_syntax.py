@@ -68,6 +68,15 @@ def arguments(command: Node) -> list[Node]:
     return arguments
 
 
+def commands_in(nodes: list[Node]) -> Iterator[Node]:
+    """The statements of a plain sequence, without its `&&` and redirections."""
+    for node in nodes:
+        if node.type in ("list", "redirected_statement"):
+            yield from commands_in(node.named_children)
+        elif node.type != "file_redirect":
+            yield node
+
+
 def operands(node: Node) -> Iterator[Node]:
     """A test's words in order. The grammar's own grouping of them does not follow bash's precedence."""
     if node.type.endswith("_expression"):

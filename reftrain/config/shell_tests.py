@@ -40,8 +40,10 @@ def evaluate(words: Sequence[str], *, patterns: bool) -> bool | None:
         case [str(left), "=" | "==" | "!=" as test, str(right)]:
             return (fnmatchcase(left, right) if patterns else left == right) != (test == "!=")
         case [str(left), str(test), str(right)] if test in _NUMERIC:
+            if not ((left and right) or patterns):
+                return False  # `[` calls this an error, and `[[` takes nothing for zero
             try:
-                return bool(_NUMERIC[test](int(left), int(right)))
+                return bool(_NUMERIC[test](int(left or 0), int(right or 0)))
             except ValueError:
                 return None
     return None

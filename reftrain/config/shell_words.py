@@ -1,5 +1,6 @@
 """Bash word expansion over a syntax tree: quotes, variables, arrays and arithmetic. Nothing is run."""
 
+import glob
 import operator
 import os
 import re
@@ -10,7 +11,7 @@ from fnmatch import fnmatchcase
 from tree_sitter import Node
 
 from reftrain.config import unknown
-from reftrain.config.shell_syntax import source_of
+from reftrain.config.shell_syntax import arguments, commands_in, source_of
 
 # Where one word ends and the next begins, in the middle of an expansion.
 _BREAK = "\2"
@@ -31,6 +32,7 @@ _OPERATORS: dict[str, Callable[[int, int], int]] = {
     "/": _divide,
     "%": lambda left, right: left - right * _divide(left, right),
     "**": lambda left, right: pow(left, right, 2**64),
+    "<<": lambda left, right: left << right % 64,
     "<": operator.lt,
     "<=": operator.le,
     ">": operator.gt,
@@ -72,6 +74,13 @@ class Scope:
         """The value of `node` where nothing is split, as in an assignment."""
         return self._expand(node, split=False).replace(_BREAK, " ").replace(_QUOTES, "")
 
+    def pattern(self, node: Node) -> str:
+        """The same as a glob, in which whatever was quoted stands for itself."""
+        if node.type == "concatenation":
+            return "".join(map(self.pattern, node.children))
+        text = self.string(node)
+        return glob.escape(text) if node.type in ("string", "raw_string") and not unknown.why(text) else text
+
     def _expand(self, node: Node, split: bool) -> str:
         source = source_of(node)
         if node.type in _EXPANSIONS:
@@ -87,7 +96,9 @@ class Scope:
                 return text if re.fullmatch(r'"\$(@|\{(\w+\[@\]|@)\})"', source) else _QUOTES + text
             case "regex" | "extglob_pattern" if "$" in source:
                 pass  # the grammar leaves variables in patterns unparsed
-            case "word" | "number" | "extglob_pattern" | "regex" | "test_operator" if not node.children:
+            case "word" | "variable_name" | "number" | "extglob_pattern" | "regex" | "test_operator" if (
+                not node.children
+            ):
                 if source.startswith("~/") and not (node.prev_sibling and _is_joined(node)):
                     source = os.path.expanduser(source)
                 # Unquoted blanks occur inside ${name:-a b}.
@@ -108,7 +119,8 @@ class Scope:
 
     def _substitute(self, node: Node, split: bool) -> str:
         if node.type == "command_substitution":
-            return self.opaque(node)
+            path = self._path_from(node.named_children)
+            return self.opaque(node) if path is None else re.sub(r"\s+", _BREAK, path) if split else path
         if node.type == "arithmetic_expansion":
             return str(self.arithmetic(node.named_children[-1])) if node.named_children else "0"
         parts = [child for child in node.children[1:] if child.type != "}"]
@@ -126,6 +138,11 @@ class Scope:
             return text
         absent = values is None or (not seen and str(action).startswith(":"))
         match action:
+            case ":-" | "-" if values is None and self.unread and not parts[2:]:
+                pass
+            case "," | ",," | "^" | "^^" if seen == text and len(parts) == 2:
+                cut = None if len(action) == 2 else 1
+                text = (text[:cut].lower() if action[0] == "," else text[:cut].upper()) + text[cut or len(text) :]
             case ":-" | "-" if absent:
                 return "".join(self._expand(part, split) for part in parts[2:])
             case ":+" | "+":
@@ -141,6 +158,20 @@ class Scope:
                 return self.opaque(node)
         return re.sub(r"[ \t\n]+", _BREAK, text) if split else text
 
+    def _path_from(self, statements: list[Node]) -> str | None:
+        """The output of the few commands with which scripts find their own folder."""
+        words = [word for command in commands_in(statements) for word in self.words(arguments(command)) if word != "--"]
+        match [] if unknown.why("".join(words)) else words:
+            case ["pwd"]:
+                return os.getcwd()
+            case ["dirname", path]:
+                return os.path.dirname(path.rstrip("/")) or ("/" if path.startswith("/") else ".")
+            case ["cd", path, "pwd"]:
+                return os.path.abspath(path)
+            case ["realpath", path] | ["readlink", "-f", path]:
+                return os.path.realpath(path)
+        return None
+
     def _unset(self, name: str, node: Node) -> str:
         if self.unread:
             return unknown.mark(f"${name} on {self.place(node)} may be set by {self.unread}")
@@ -152,12 +183,16 @@ class Scope:
         selector = source_of(index or name)
         values = self.lookup("@" if source_of(name) == "*" else source_of(name))
         if selector in ("@", "*"):
+            if values is None and self.unread:
+                values = [self._unset(source_of(name), node)]
             return source_of(name), values or [], selector
         if source_of(name).isdigit() and selector != "0":
             return selector, self.variables["@"][int(selector) - 1 : int(selector)] or None, None
         position = self.arithmetic(index) if index else 0
         if isinstance(position, str):
             return source_of(name), [position], None
+        if index and (doubt := unknown.why("".join(values or []))):
+            return source_of(name), [unknown.mark(doubt)], None  # an unknown word may stand for several
         return source_of(name), (values or [])[position:][:1] or None, None
 
     def arithmetic(self, node: Node) -> int | str:
