@@ -1,6 +1,7 @@
 """The `reftrain` command."""
 
 import argparse
+import json
 import os
 import shlex
 import sys
@@ -13,7 +14,7 @@ from reftrain.config import catalog
 from reftrain.errors import InputError, ReftrainError
 
 _TRAIN_HELP = """\
-usage: reftrain train [LAUNCH_FILE] [--ranks N] [--record FILE] [--without FLAG] [Megatron flags]
+usage: reftrain train [LAUNCH_FILE [ARGUMENT...]] [--ranks N] [--record FILE] [--without FLAG] [Megatron flags]
 
 Train the reference model. LAUNCH_FILE is a Megatron launch script, which is read and never run; flags on
 the command line override its flags. Without one, a small built-in model trains on a built-in corpus.
@@ -62,6 +63,38 @@ def _train(arguments: Sequence[str]) -> None:
         run_ranks(prepared, prepared.job.spec.parallel.ranks)
 
 
+def _explain_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="reftrain explain",
+        usage="%(prog)s LAUNCH_FILE [ARGUMENT...] [options] [--ranks N] [--without FLAG] [Megatron flags]",
+        description="Show where a job's memory goes, with and without gather, from scratch and resumed.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--trainer", choices=["reftrain", "megatron-0.14", "megatron-0.20"], default="reftrain")
+    parser.add_argument("--json", action="store_true", help="print bytes, as JSON")
+    parser.add_argument("--replay", action="store_true", help="run one rank for real on this device, not a trace")
+    return parser
+
+
+def _explain(arguments: Sequence[str]) -> None:
+    from reftrain.config.launch import read_launch, split_arguments
+    from reftrain.explain import explain_megatron, explain_reference
+    from reftrain.report.explanation import render
+
+    options, rest = _explain_parser().parse_known_args(arguments)
+    positional, flags = split_arguments(rest)
+    if not positional:
+        raise InputError("explain needs a launch file, before any Megatron flags")
+    launch = read_launch(Path(positional[0]), os.environ, positional[1:])
+    if options.trainer == "reftrain":
+        explanation = explain_reference(launch, flags, replayed=options.replay)
+    elif options.replay:
+        raise InputError("--replay runs only the reference trainer")
+    else:
+        explanation = explain_megatron(launch, flags, options.trainer.removeprefix("megatron-"))
+    print(json.dumps(explanation.as_json(), indent=1) if options.json else render(explanation))
+
+
 def _build_data(options: argparse.Namespace) -> None:
     from reftrain.data.build import build, read_documents
     from reftrain.data.tokenizer import BYTES, load_tokenizer
@@ -72,6 +105,8 @@ def _build_data(options: argparse.Namespace) -> None:
     end = tokenizer.end_of_document if options.eod_id is None else options.eod_id
     if end is None or not 0 <= end < tokenizer.size:
         raise InputError(f"give --eod-id, from 0 to {tokenizer.size - 1}: the token that ends each document")
+    if os.path.basename(options.output) in ("", ".", ".."):
+        raise InputError(f"--output {options.output!r} needs a file name without its ending, such as data/text")
     make_folder(Path(options.output).parent, "--output")
     documents = read_documents(options.inputs, options.format, options.json_key, options.document)
     corpus = build(documents, tokenizer, end, options.output)
@@ -86,6 +121,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"reftrain {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("train", help="train, from Megatron's flags or a launch script")
+    commands.add_parser("explain", help="show where a job's memory goes, with and without gather")
     data = commands.add_parser("data", help="make token files").add_subparsers(dest="action", required=True)
     build = data.add_parser("build", help="text or JSON Lines to Megatron's .bin and .idx", allow_abbrev=False)
     build.add_argument("inputs", nargs="+", type=Path, metavar="FILE")
@@ -118,11 +154,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Megatron's flags are not argparse's business: they must be kept in order, and refused by name.
         if arguments[:1] == ["train"]:
             _train(arguments[1:])
+        elif arguments[:1] == ["explain"]:
+            _explain(arguments[1:])
         else:
             _build_data(_parser().parse_args(arguments))
     except ReftrainError as error:
         print(f"reftrain: error: {error}", file=sys.stderr)
         return error.exit_status
+    except BrokenPipeError:  # whoever read our output has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         return 130
     return 0

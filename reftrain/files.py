@@ -19,6 +19,7 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"PK\x03\x04")  # gzip, zstd, xz, zip
 # A NUL, or a byte that the decoder had to escape.
 _NOT_TEXT = re.compile("[\x00\udc80-\udcff]")
 
@@ -38,7 +39,9 @@ def read_lines(path: Path) -> Iterator[str]:
     """Stream a UTF-8, UTF-16 or UTF-32 file, with every line ending turned into a newline."""
     try:
         with path.open("rb") as raw:
-            encoding = _encoding(raw.peek(4096))
+            if (head := raw.peek(4096)).startswith(_COMPRESSED):
+                raise InputError(f"{path} is compressed: unpack it first")
+            encoding = _encoding(head)
             for number, line in enumerate(io.TextIOWrapper(raw, encoding, "surrogateescape"), 1):
                 if _NOT_TEXT.search(line):
                     raise InputError(f"{path}, line {number}: not UTF-8 or UTF-16 text; save it as UTF-8")

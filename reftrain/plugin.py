@@ -5,10 +5,17 @@ from collections import defaultdict
 
 import pytest
 
+from reftrain.record import Record
 from reftrain.report import memory_table
 
 # Tests hand rows to the summary as report properties, which also cross from xdist's workers.
-TABLE_ROW = "reftrain_memory_row"
+_TABLE_ROW = "reftrain_memory_row"
+
+
+def add_to_table(request: pytest.FixtureRequest, record: Record) -> None:
+    request.node.user_properties.append(
+        (_TABLE_ROW, json.dumps([memory_table.title(record), memory_table.row(record)]))
+    )
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -32,7 +39,7 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
     tables = defaultdict(list)
     for report in terminalreporter.getreports("passed") + terminalreporter.getreports("failed"):
         for name, value in getattr(report, "user_properties", ()):
-            if name == TABLE_ROW:
+            if name == _TABLE_ROW:
                 title, row = json.loads(value)
                 tables[title].append(row)
     for title, rows in sorted(tables.items()):

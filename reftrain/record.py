@@ -11,6 +11,8 @@ from reftrain.files import read_json_object, write_text
 FORMAT = 1
 
 PhaseName = Literal["build", "load", "step", "evaluation", "save"]
+# Who holds the bytes at rest. Workspaces are cuBLAS's; whatever nobody claims is unexplained.
+Owner = Literal["weights", "mxfp8", "gradients", "masters", "moments", "workspaces", "unexplained"]
 
 
 @dataclass(frozen=True)
@@ -46,19 +48,37 @@ class State:
 
 
 @dataclass(frozen=True)
+class Allocation:
+    """The tensors that one line of code made."""
+
+    line: str
+    count: int
+    bytes: int
+
+
+@dataclass(frozen=True)
 class Phase:
+    """Apart from the peaks, figures are those at the phase's end."""
+
     name: PhaseName
-    iteration: int  # as it ended
+    iteration: int
     peak_bytes: int
-    resting_bytes: int  # as it ended
+    resting_bytes: int
+    owners: dict[Owner, int]  # of the resting bytes
+    reserved_bytes: int | None  # the CUDA allocator's peak
+    nvml_bytes: int | None
+    alive_at_peak: list[Allocation]  # the largest, where they were tracked
+
+    def __str__(self) -> str:
+        return {"step": f"step {self.iteration}", "build": "build"}.get(
+            self.name, f"{self.name} at step {self.iteration}"
+        )
 
 
 @dataclass(frozen=True)
 class Rank:
     rank: int
     peak_bytes: int
-    reserved_bytes: int | None  # the CUDA allocator's peak
-    nvml_bytes: int | None  # the process's, at the end
     phases: list[Phase]
     weights: dict[str, str]  # digests of what this rank's model would read next, expert bias included
 
@@ -73,6 +93,10 @@ class Record:
     evaluations: list[Evaluation]
     states: list[State]
     ranks: list[Rank]
+
+    @property
+    def resumed(self) -> bool:
+        return any(phase.name == "load" for rank in self.ranks for phase in rank.phases)
 
     def state(self, event: str, iteration: int | None = None) -> State | None:
         matching = (state for state in self.states if state.event == event)
@@ -89,6 +113,8 @@ def read_record(path: Path) -> Record:
         raise InputError(f"{path} has record format {version}; this release reads {FORMAT}")
     try:
         for rank in fields["ranks"]:
+            for phase in rank["phases"]:
+                phase["alive_at_peak"] = [Allocation(**entry) for entry in phase["alive_at_peak"]]
             rank["phases"] = [Phase(**phase) for phase in rank["phases"]]
         for name, kind in {"steps": Step, "evaluations": Evaluation, "states": State, "ranks": Rank}.items():
             fields[name] = [kind(**entry) for entry in fields[name]]

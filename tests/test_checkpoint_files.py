@@ -9,10 +9,11 @@ from reftrain.checks import equality
 from reftrain.conformance.matrix import BASELINE, SCENARIO
 from reftrain.conformance.observers import FirstStep, read_first_step
 from reftrain.errors import RunError
+from reftrain.harness.start import prepare
 from reftrain.record import read_record
 from reftrain.train import checkpoint
 from reftrain.train.events import Listener
-from tests.helpers import DATA, on_cpu
+from tests.helpers import DATA, job_of, on_cpu
 
 pytestmark = on_cpu
 
@@ -56,9 +57,19 @@ def test_later_format_is_refused(resume, saved):
     assert "checkpoint format 2" in resume()
 
 
-def test_another_trainers_checkpoints_are_never_overwritten(resume, tmp_path):
-    (tmp_path / "megatron/iter_0000006").mkdir(parents=True)
+@pytest.mark.parametrize("name", ["iter_0000006", "release"])
+def test_another_trainers_checkpoints_are_never_overwritten(resume, tmp_path, name):
+    (tmp_path / "megatron" / name).mkdir(parents=True)
     assert "reftrain did not write" in resume("--save", tmp_path / "megatron")
+
+
+def test_another_runs_checkpoints_are_not_overwritten_silently(resume, saved):
+    assert "another model's checkpoints" in resume("--without", "load", "--save", saved, "--num-layers", 3)
+    flags = [SCENARIO, "--mock-data", "--global-batch-size", 16, "--save", saved]
+    assert "will replace" in prepare(job_of(flags)).notes[-1]
+    notes = " ".join(prepare(job_of([*flags, "--load", saved, "--split", "1,1"])).notes)
+    assert "will replace" not in notes
+    assert "sample order may differ from the checkpoint's: --split is 0.75,0.25,0 there" in notes
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -78,6 +89,7 @@ def test_loading_without_the_optimizer(matrix, flag, first_step):
     loaded, saved = record.state("load"), matrix[BASELINE].state("save", 2)
     assert [step.iteration for step in record.steps] == [first_step]
     assert loaded.progress["optimizer_steps"] == 0
+    assert record.steps[0].learning_rate == matrix[BASELINE].steps[0].learning_rate
     for name, digest in loaded.tensors.items():
         assert (digest == saved.tensors[name]) != name.startswith("exp_avg")
 
@@ -103,6 +115,19 @@ def test_asynchronous_save_lets_training_go_on_and_keeps_its_own_step(matrix, tm
     matrix.run("late", *BASELINE.flags, "--save", tmp_path, "--async-save", "--exit-interval", 3, observer=WritesLate)
     resumed = matrix.run("from-late", "--load", tmp_path, "--ckpt-step", 2, "--exit-interval", 3)
     assert equality.loads_what_was_saved(matrix[BASELINE], resumed).passed
+
+
+class BreaksWhileWriting(WritesLate):
+    def gradients_ready(self, trainer):
+        if trainer.progress.iteration == 2:
+            threading.Timer(0.5, self.moved_on.set).start()
+            trainer.buckets[0].grad_shard.fill_(torch.nan)
+
+
+def test_a_run_that_breaks_still_finishes_its_asynchronous_save(matrix, tmp_path):
+    with pytest.raises(RunError, match="iteration 3"):
+        matrix.run("breaks", "--save", tmp_path, "--async-save", observer=BreaksWhileWriting)
+    assert (tmp_path / "latest_checkpointed_iteration.txt").read_text() == "2"
 
 
 class DiskFills(Listener):

@@ -1,9 +1,13 @@
 """The checks must be able to fail: on doctored records, and on real runs with the reported faults."""
 
+import linecache
 import math
+import re
 from dataclasses import replace
+from functools import partial
 
 import pytest
+import torch
 
 from reftrain.checks import equality, memory
 from reftrain.conformance.matrix import BASELINE, Arm
@@ -49,13 +53,30 @@ def test_nan_and_nothing_never_pass(matrix):
 
 def test_a_resume_that_started_from_scratch_fails(matrix):
     assert not equality.resumes_exactly(matrix[BASELINE], matrix[BASELINE]).passed
-    assert not memory.load_stays_near_rest(matrix[BASELINE]).passed
+    assert not memory.stays_near_rest(matrix[BASELINE], "load").passed
 
 
 def test_one_byte_on_one_rank_fails(matrix):
     record = matrix[BASELINE]
-    heavier = replace(record, ranks=changed(record.ranks, 3, peak_bytes=record.ranks[3].peak_bytes + 1))
-    assert memory.gather_costs_no_memory(record, heavier).problems[0].startswith("rank 3 peaks")
+    phases = record.ranks[3].phases
+    heavier = replace(
+        record, ranks=changed(record.ranks, 3, phases=changed(phases, 2, peak_bytes=phases[2].peak_bytes + 1))
+    )
+    (problem,) = memory.gather_costs_no_memory(record, heavier).problems
+    assert re.match(r"rank 3, step 2: the peak of [\d,]+ bytes is 1 above the limit", problem)
+
+
+def test_a_flag_that_saves_nothing_fails(matrix):
+    assert memory.gather_costs_no_memory(matrix[BASELINE], matrix[BASELINE]).passed
+    problems = memory.gather_saves_in_full(matrix[BASELINE], matrix[BASELINE]).problems
+    assert "saves 0 bytes at rest" in problems[0]
+    assert "above the limit" in problems[6]
+
+
+def test_the_ledger_can_disagree(matrix):
+    record = matrix[GATHER]
+    other_buckets = record.spec | {"parallel": record.spec["parallel"] | {"bucket_elements": 10**6}}
+    assert "masters hold" in memory.rest_equals_ledger(replace(record, spec=other_buckets)).problems[0]
 
 
 def test_the_baseline_is_larger_by_exactly_the_bf16_weights(matrix):
@@ -94,10 +115,50 @@ def test_the_reported_bug_hides_from_every_rule_but_the_load_budget(matrix):
     faulty = resume_with(matrix, DequantizesOnLoad)
     assert memory.gather_costs_no_memory(matrix[RESUMED.without_gather], faulty).passed
     assert memory.resume_costs_no_memory(matrix[GATHER], faulty).passed
-    assert len(memory.load_stays_near_rest(faulty).problems) == 4
+    assert len(memory.stays_near_rest(faulty, "load").problems) == 4
 
 
 def test_a_load_that_keeps_memory_fails(matrix):
     faulty = resume_with(matrix, KeepsWhatItLoaded)
     assert not memory.resume_costs_no_memory(matrix[GATHER], faulty).passed
-    assert not memory.load_stays_near_rest(faulty).passed
+    assert not memory.stays_near_rest(faulty, "load").passed
+
+
+def test_a_failure_names_the_line_that_took_the_memory(matrix):
+    problem = memory.stays_near_rest(resume_with(matrix, DequantizesOnLoad), "load").problems[0]
+    assert problem.startswith("rank 0, load at step 2: the peak of")
+    line = re.search(r"172,032 bytes in +8 from mxfp8/backend.py:\d+ from tests/test_checks.py:(\d+)", problem)[1]
+    assert "dequantize" in linecache.getline(__file__, int(line))
+
+
+class Takes(Listener):
+    """Allocates as a phase starts, and perhaps keeps it."""
+
+    def __init__(self, phase, size, keeps, folder):
+        self.phase, self.size, self.keeps, self.kept = phase, size, keeps, []
+
+    def phase_started(self, trainer, name):
+        if name == self.phase:
+            self.kept.append(torch.empty(self.size, dtype=torch.uint8))
+            del self.kept[: 0 if self.keeps else None]
+
+
+def run_taking(matrix, tmp_path, phase, size, keeps):
+    flags = [*GATHER.flags, "--save", tmp_path, "--exit-interval", 3]
+    return matrix.run(f"takes-{phase}-{keeps}", *flags, observer=partial(Takes, phase, size, keeps))
+
+
+@pytest.mark.parametrize(
+    ("phase", "first"), [("step", "step 2"), ("save", "save at step 2"), ("evaluation", "evaluation at step 3")]
+)
+def test_a_leak_of_one_byte_fails(matrix, tmp_path, phase, first):
+    faulty = run_taking(matrix, tmp_path, phase, 1, keeps=True)
+    assert memory.nothing_accumulates(faulty).problems[0].startswith(f"rank 0, {first}: it kept 1 bytes")
+    assert "1 bytes at rest are unexplained" in memory.rest_equals_ledger(faulty).problems[0]
+
+
+@pytest.mark.parametrize(("phase", "size"), [("build", 2**21), ("save", 256 * 64 * 4 + 1)])
+def test_a_spike_fails(matrix, tmp_path, phase, size):
+    faulty = run_taking(matrix, tmp_path, phase, size, keeps=False)
+    assert not memory.stays_near_rest(faulty, phase).passed
+    assert memory.nothing_accumulates(faulty).passed

@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import numpy as np
@@ -60,6 +61,7 @@ def test_hugging_face_tokenizer_is_not_left_to_truncate(tmp_path):
         ("a.jsonl", b'{"body": "a"}', "line 1: no string under 'text'"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "surrogate"),
         ("a.txt", b"fine\ncaf\xe9\n", "a.txt, line 2: not UTF-8"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}', mtime=0), "unpack it first"),
         ("a.txt", b"\n \n", "no text"),
     ],
 )
@@ -88,13 +90,17 @@ def test_data_that_does_not_fit_the_run(tmp_path):
     def parts(*flags):
         return split_corpus(job_of(["--data-path", tmp_path / "a", *flags]).spec)
 
-    assert check_parts(parts("--split", "949,50,1"))[0].endswith("validation set, so it is not evaluated")
+    assert check_parts(parts("--split", "949,50,1"), 2**30)[0].endswith("validation set, so it is not evaluated")
     with pytest.raises(InputError, match="none of the 3 documents for the train set"):
-        check_parts(parts("--split", "1,99"))
+        check_parts(parts("--split", "1,99"), 2**30)
     with pytest.raises(InputError, match="lower --train-samples"):
-        check_parts(parts("--train-samples", 10**13))
+        check_parts(parts("--train-samples", 10**13), 2**30)
     with pytest.raises(InputError, match="token 300, outside the vocabulary of 256"):
         Samples(parts()["train"], 0, 256).batch(0, 1)
+
+
+def test_output_needs_a_name(tmp_path, refusal):
+    assert "needs a file name" in refusal("data", "build", __file__, "--output", f"{tmp_path}/")
 
 
 def test_builtin_corpus_is_seeded():

@@ -49,6 +49,9 @@ FP8 = "--bf16 --fp8-format e4m3"
         ("--data-path 0.5 a 0.5 b", "blends"),
         ("--data-path /nowhere/text", "/nowhere/text.idx"),
         ("--without vocab-size --tokenizer-type HuggingFaceTokenizer --tokenizer-model /nowhere", "no such file"),
+        ("--mxfp8-backend bogus", "--mxfp8-backend bogus"),
+        (f"--ranks 2 {SCENARIO}", "a launch file goes before the flags"),
+        ("--device cpu --hidden-size 65536 --num-layers 100", "GiB at rest"),
         ("/nowhere/launch.sh", "cannot read /nowhere/launch.sh"),
     ],
 )
@@ -130,6 +133,8 @@ def test_vocabulary_is_padded_as_in_megatron():
 
 
 def test_judging_and_refusing_need_no_torch():
-    modules = "cli plugin config.launch harness.start checks.equality checks.memory data.build"
+    modules = (
+        "cli plugin config.launch harness.start checks.equality checks.memory data.build explain report.explanation"
+    )
     program = "".join(f"import reftrain.{name}\n" for name in modules.split())
     subprocess.run([sys.executable, "-c", f"{program}import sys\nassert 'torch' not in sys.modules"], check=True)

@@ -1,7 +1,11 @@
+import linecache
+import re
+
 import torch
 
 from reftrain.measure import digest
-from reftrain.measure.memory import LiveBytesMeter
+from reftrain.measure.cuda_meter import alive_at_peak
+from reftrain.measure.live_bytes import LiveBytesMeter
 from reftrain.train.state import Piece
 
 
@@ -30,6 +34,24 @@ def test_meter_sees_loaded_tensors_and_what_autograd_keeps(tmp_path):
         loss.backward()
         loaded.grad = None
         assert meter.current() == 2004
+
+
+def test_meter_names_what_was_alive_at_the_peak():
+    with LiveBytesMeter() as meter:
+        spike = [torch.zeros(100), torch.zeros(200)]
+        del spike
+        _later = torch.zeros(10)
+    (alive,) = meter.alive_at_peak()
+    assert (alive.count, alive.bytes) == (2, 1200)
+    line = int(re.match(r"tests/test_measure.py:(\d+)", alive.line)[1])
+    assert "spike = [" in linecache.getline(__file__, line)
+
+
+def test_allocator_history_is_replayed_to_the_peak_of_the_phase():
+    history = [("alloc", 1, 99), ("free_completed", 1, 99), ("alloc", 2, 5)]  # before the phase
+    history += [("segment_alloc", 9, 500), ("alloc", 1, 7), ("free_completed", 1, 7), ("alloc", 3, 6)]
+    events = [{"action": action, "addr": address, "size": size} for action, address, size in history]
+    assert [event["size"] for event in alive_at_peak(events, 3)] == [5, 7]
 
 
 def test_digest_ignores_the_cut_and_nothing_else():

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from reftrain.conformance.matrix import GATHER, MXFP8, SCENARIO
+from reftrain.conformance.matrix import BASELINE, GATHER, MXFP8, SCENARIO
 from reftrain.data.builtin import builtin_corpus
 from reftrain.errors import RunError
 from reftrain.harness.ranks import run_ranks
@@ -92,6 +92,26 @@ def test_progress_bar_on_a_terminal():
     os.close(ours)
     assert process.returncode == 0
     assert "━" in shown.decode(errors="replace")
+
+
+def test_closed_pipe_ends_quietly():
+    command = [sys.executable, "-m", "reftrain", "train", "--device", "cpu", "--log-interval", "1"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+@on_cpu
+def test_hybrid_changes_only_gradients_and_router_padding_only_rounding(matrix):
+    def first_step(name, *flags):
+        return matrix.run(name, *MXFP8, *flags, "--exit-interval", 1).steps[0]
+
+    plain = matrix[BASELINE].steps[0]
+    for other in (first_step("hybrid", "--fp8-format", "hybrid"), first_step("unpadded", "--without", MXFP8[-1])):
+        assert other.lm_loss == pytest.approx(plain.lm_loss, rel=1e-6)
+        assert other.grad_norm != plain.grad_norm
+        assert other.grad_norm == pytest.approx(plain.grad_norm, rel=0.02)
 
 
 class Poisons(Listener):

@@ -1,52 +1,119 @@
-"""Memory rules. Each holds on every rank, to the byte."""
+"""Memory rules. Each holds on every rank, to the byte. Reserved bytes and NVML's figure are never judged."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 
 from reftrain.checks.verdict import Verdict
-from reftrain.record import Record
+from reftrain.config.spec import spec_from_dict
+from reftrain.ledger.reference import count_elements, resting_bytes
+from reftrain.record import Phase, Rank, Record
+
+PEAK_SHARE_OF_SAVING = 0.95
 
 
-def _excess(where: str, found: int, limit: int) -> Iterator[str]:
-    if found > limit:
-        yield f"{where} peaks at {found:,} bytes, {found - limit:,} above the limit of {limit:,}"
+def _problem(rank: Rank, phase: Phase, what: str) -> str:
+    lines = [f"{one.bytes:>17,} bytes in {one.count:>4} from {one.line}" for one in phase.alive_at_peak]
+    return "\n".join([f"rank {rank.rank}, {phase}: {what}", *(["  alive at its peak:", *lines] if lines else [])])
 
 
-def _peaks_above(limit: Record, run: Record) -> Iterator[str]:
+def _peak_within(rank: Rank, phase: Phase, limit: int) -> Iterator[str]:
+    if (excess := phase.peak_bytes - limit) > 0:
+        yield _problem(rank, phase, f"the peak of {phase.peak_bytes:,} bytes is {excess:,} above the limit")
+
+
+def _each_rank(claim: str, run: Record, problems: Callable[[Rank], Iterator[str]]) -> Verdict:
+    if not (run.ranks and all(rank.phases and rank.peak_bytes > 0 for rank in run.ranks)):
+        return Verdict(claim, ["the run has no memory figures"])
+    return Verdict(claim, [problem for rank in run.ranks for problem in problems(rank)])
+
+
+def _steps(rank: Rank) -> dict[int, Phase]:
+    return {phase.iteration: phase for phase in rank.phases if phase.name == "step"}
+
+
+def _each_pair(claim: str, other: Record, run: Record, problems: Callable[[Rank, Rank], Iterator[str]]) -> Verdict:
+    others = {rank.rank: rank for rank in other.ranks}
+    if list(others) != [rank.rank for rank in run.ranks] or run.environment["memory"] != other.environment["memory"]:
+        return Verdict(claim, ["the runs did not measure the same thing on the same ranks"])
+    if not all(_steps(rank).keys() & _steps(others[rank.rank]).keys() for rank in run.ranks):
+        return Verdict(claim, ["the runs have no step in common"])
+    return _each_rank(claim, run, lambda rank: problems(others[rank.rank], rank))
+
+
+def _peaks_below(other: Rank, rank: Rank, margin: int = 0) -> Iterator[str]:
     """Step by step as well as overall, or one heavy step would hide an excess in all the others."""
-    if not run.ranks or len(run.ranks) != len(limit.ranks):
-        yield f"the runs have {len(run.ranks)} and {len(limit.ranks)} ranks"
-    if run.environment["memory"] != limit.environment["memory"]:
-        yield f"the runs measure {run.environment['memory']} and {limit.environment['memory']}"
-    for ours, theirs in zip(run.ranks, limit.ranks, strict=False):
-        limits = {phase.iteration: phase.peak_bytes for phase in theirs.phases if phase.name == "step"}
-        steps = [phase for phase in ours.phases if phase.name == "step" and phase.iteration in limits]
-        if not steps or min(step.peak_bytes for step in steps) <= 0:
-            yield f"rank {ours.rank} has no measured step in common with the other run"
-        for step in steps:
-            yield from _excess(f"rank {ours.rank}, step {step.iteration},", step.peak_bytes, limits[step.iteration])
-        yield from _excess(f"rank {ours.rank}", ours.peak_bytes, theirs.peak_bytes)
+    same_steps = _steps(other)
+    for phase in rank.phases:
+        same = same_steps.get(phase.iteration) if phase.name == "step" else None
+        yield from _peak_within(rank, phase, (same.peak_bytes if same else other.peak_bytes) - margin)
 
 
 def gather_costs_no_memory(baseline: Record, gather: Record) -> Verdict:
-    return Verdict("peak memory with gather never exceeds the baseline's", list(_peaks_above(baseline, gather)))
+    return _each_pair("peak memory with gather never exceeds the baseline's", baseline, gather, _peaks_below)
 
 
 def resume_costs_no_memory(scratch: Record, resumed: Record) -> Verdict:
     claim = "a resumed run's peak memory never exceeds the same run's from scratch"
-    return Verdict(claim, list(_peaks_above(scratch, resumed)))
+    return _each_pair(claim, scratch, resumed, _peaks_below)
 
 
-def load_stays_near_rest(resumed: Record) -> Verdict:
-    """A load spike can stay below the activations' peak, so it needs a budget of its own."""
-    problems = [] if resumed.ranks else ["the run has no ranks"]
-    for rank in resumed.ranks:
-        loads = [(before, phase) for before, phase in pairwise(rank.phases) if phase.name == "load"]
-        if not loads:
-            problems.append(f"rank {rank.rank} loaded no checkpoint")
-        for before, load in loads:
-            # The lower rest, so that a load cannot raise its own limit by keeping what it took.
-            rest = min(before.resting_bytes, load.resting_bytes)
-            limit = rest + resumed.largest_parameter_bytes
-            problems += _excess(f"rank {rank.rank}, loading,", load.peak_bytes, limit)
-    return Verdict("loading peaks at most one largest parameter's fp32 bytes above rest", problems)
+def gather_saves_in_full(baseline: Record, gather: Record) -> Verdict:
+    spec = spec_from_dict(gather.spec)
+
+    def problems(other: Rank, rank: Rank) -> Iterator[str]:
+        if not (due := 2 * count_elements(spec, rank.rank).quantized):
+            yield "nothing is quantized"
+        same_steps = _steps(other)
+        for iteration, step in _steps(rank).items():
+            if iteration in same_steps and (saved := same_steps[iteration].resting_bytes - step.resting_bytes) != due:
+                yield _problem(rank, step, f"gather saves {saved:,} bytes at rest, not {due:,}")
+        yield from _peaks_below(other, rank, margin=int(PEAK_SHARE_OF_SAVING * due))
+
+    claim = (
+        f"gather saves 2 bytes for each quantized element at rest, and {PEAK_SHARE_OF_SAVING:.0%} of that at the peak"
+    )
+    return _each_pair(claim, baseline, gather, problems)
+
+
+def rest_equals_ledger(run: Record) -> Verdict:
+    spec = spec_from_dict(run.spec)
+
+    def problems(rank: Rank) -> Iterator[str]:
+        computed = False
+        for phase in rank.phases:
+            computed = computed or phase.name in ("step", "evaluation")
+            ledger = resting_bytes(spec, rank.rank, after_forward=computed)
+            for owner, due in ledger.items():
+                if (held := phase.owners[owner]) != due:
+                    yield _problem(rank, phase, f"{owner} hold {held:,} bytes, {held - due:+,} against the ledger")
+            if stray := phase.resting_bytes - sum(phase.owners[owner] for owner in ledger) - phase.owners["workspaces"]:
+                yield _problem(rank, phase, f"{stray:,} bytes at rest are unexplained")
+
+    return _each_rank("bytes at rest equal the ledger, apart from cuBLAS's workspaces", run, problems)
+
+
+def stays_near_rest(run: Record, name: str) -> Verdict:
+    """For "build", "load" or "save". Their spikes can stay below the activations' peak, so they need a budget."""
+
+    def problems(rank: Rank) -> Iterator[str]:
+        if not any(phase.name == name for phase in rank.phases):
+            yield f"rank {rank.rank} has no {name} phase"
+        for before, phase in pairwise([rank.phases[0], *rank.phases]):
+            if phase.name == name:
+                # The lower rest, so that a phase cannot raise its own limit by keeping what it took.
+                rest = min(before.resting_bytes, phase.resting_bytes)
+                yield from _peak_within(rank, phase, rest + run.largest_parameter_bytes)
+
+    return _each_rank(f"the {name} peaks at most one largest parameter's fp32 bytes above rest", run, problems)
+
+
+def nothing_accumulates(run: Record) -> Verdict:
+    def problems(rank: Rank) -> Iterator[str]:
+        if len(steps := list(_steps(rank).values())) < 2:
+            yield f"rank {rank.rank} ran fewer than two steps"
+            return
+        for before, phase in pairwise(rank.phases[rank.phases.index(steps[0]) :]):
+            if (kept := phase.resting_bytes - before.resting_bytes) > 0:
+                yield _problem(rank, phase, f"it kept {kept:,} bytes")
+
+    return _each_rank("after the first step, every step, save and evaluation gives back all it took", run, problems)

@@ -25,11 +25,11 @@ def _number(expected: str, convert: Callable[[str], float], valid: Callable[[flo
     return Kind(expected, parse)
 
 
-def _choice(*values: str) -> Kind:
+def choice(*values: str) -> Kind:
     return Kind(" or ".join(values), lambda text: values[values.index(text)])
 
 
-def _only(value: float) -> Kind:
+def only(value: float) -> Kind:
     return _number(f"{value:g}", float, lambda given: given == value)
 
 
@@ -43,37 +43,37 @@ AMOUNT = _number("a number, 0 or more", float, lambda value: value >= 0)
 FRACTION = _number("a number from 0 to below 1", float, lambda value: 0 <= value < 1)
 
 
-def _all(kind: Kind, names: str) -> dict[str, Kind]:
+def each(kind: Kind, names: str) -> dict[str, Kind]:
     return dict.fromkeys(names.split(), kind)
 
 
 # Megatron features that are not implemented: the flag is accepted only with the value that turns them off.
 NEUTRAL: dict[str, Kind] = {
-    **_all(
-        _only(1),
+    **each(
+        only(1),
         """tensor-model-parallel-size pipeline-model-parallel-size context-parallel-size
         expert-tensor-parallel-size moe-layer-freq num-distributed-optimizer-instances""",
     ),
-    **_all(_only(0), "moe-z-loss-coeff moe-input-jitter-eps mtp-num-layers vocab-extra-ids"),
-    **_all(_choice("fp32"), "main-grads-dtype main-params-dtype exp-avg-dtype exp-avg-sq-dtype"),
-    "optimizer": _choice("adam"),
-    "dataloader-type": _choice("single"),
-    "ckpt-format": _choice("torch_dist"),
-    "weight-decay-incr-style": _choice("constant"),
+    **each(only(0), "moe-z-loss-coeff moe-input-jitter-eps mtp-num-layers vocab-extra-ids"),
+    **each(choice("fp32"), "main-grads-dtype main-params-dtype exp-avg-dtype exp-avg-sq-dtype"),
+    "optimizer": choice("adam"),
+    "dataloader-type": choice("single"),
+    "ckpt-format": choice("torch_dist"),
+    "weight-decay-incr-style": choice("constant"),
     "accumulate-allreduce-grads-in-fp32": SWITCH,
 }
 
 # Without one of these, Megatron would build a model that is not implemented.
 ARCHITECTURE: dict[str, Kind] = {
-    **_all(SWITCH, "swiglu disable-bias-linear untie-embeddings-and-output-weights"),
-    **_all(_only(0), "attention-dropout hidden-dropout"),
-    "normalization": _choice("RMSNorm"),
-    "position-embedding-type": _choice("rope"),
+    **each(SWITCH, "swiglu disable-bias-linear untie-embeddings-and-output-weights"),
+    **each(only(0), "attention-dropout hidden-dropout"),
+    "normalization": choice("RMSNorm"),
+    "position-embedding-type": choice("rope"),
 }
 
 # Flags that the spec is read from. One that a run's settings leave unread is listed as having no effect.
 SETTINGS: dict[str, Kind] = {
-    **_all(
+    **each(
         COUNT,
         """ranks num-layers hidden-size ffn-hidden-size num-attention-heads num-query-groups kv-channels
         seq-length vocab-size make-vocab-size-divisible-by num-experts moe-ffn-hidden-size moe-router-topk
@@ -82,42 +82,45 @@ SETTINGS: dict[str, Kind] = {
         lr-decay-iters lr-decay-samples eval-interval save-interval ckpt-step exit-interval log-interval
         tensorboard-log-interval""",
     ),
-    **_all(WHOLE, "lr-warmup-iters lr-warmup-samples eval-iters"),
-    **_all(POSITIVE, "norm-epsilon rotary-base init-method-std moe-router-topk-scaling-factor adam-eps"),
-    **_all(
+    **each(WHOLE, "lr-warmup-iters lr-warmup-samples eval-iters"),
+    **each(POSITIVE, "norm-epsilon rotary-base init-method-std moe-router-topk-scaling-factor adam-eps"),
+    **each(
         AMOUNT,
         "lr min-lr lr-warmup-init weight-decay clip-grad moe-aux-loss-coeff moe-router-bias-update-rate",
     ),
-    **_all(FRACTION, "adam-beta1 adam-beta2 lr-warmup-fraction"),
-    **_all(TEXT, "record split tokenizer-type tokenizer-model vocab-file save load tensorboard-dir"),
-    **_all(
+    **each(FRACTION, "adam-beta1 adam-beta2 lr-warmup-fraction"),
+    **each(
+        TEXT, "record split tokenizer-type tokenizer-model vocab-file save load tensorboard-dir memory-snapshot-path"
+    ),
+    **each(
         SWITCH,
         """group-query-attention qk-layernorm moe-router-pre-softmax moe-router-enable-expert-bias
         moe-router-padding-for-fp8 bf16 fp8-param-gather reuse-grad-buf-for-mxfp8-param-ag
         use-distributed-optimizer overlap-grad-reduce overlap-param-gather mock-data async-save
         no-load-optim finetune override-opt-param-scheduler use-checkpoint-opt-param-scheduler
+        record-memory-history
         deterministic-mode log-throughput log-timers-to-tensorboard log-memory-to-tensorboard
         log-world-size-to-tensorboard log-validation-ppl-to-tensorboard""",
     ),
     "data-path": WORDS,
     "seed": _number("a whole number from 0 to 2^32 - 1", int, lambda value: 0 <= value < 2**32),
     "rotary-percent": _number("a number above 0, at most 1", float, lambda value: 0 < value <= 1),
-    "moe-router-score-function": _choice("softmax", "sigmoid"),
-    "moe-router-load-balancing-type": _choice("aux_loss", "seq_aux_loss", "none"),
-    "moe-router-dtype": _choice("fp32"),
-    "lr-decay-style": _choice("constant", "linear", "cosine", "inverse-square-root"),
-    "fp8-format": _choice("e4m3", "hybrid"),
-    "fp8-recipe": _choice("mxfp8"),
-    "mxfp8-backend": _choice("auto", "torch", "triton", "te"),
-    "device": _choice("auto", "cpu", "cuda"),
+    "moe-router-score-function": choice("softmax", "sigmoid"),
+    "moe-router-load-balancing-type": choice("aux_loss", "seq_aux_loss", "none"),
+    "moe-router-dtype": choice("fp32"),
+    "lr-decay-style": choice("constant", "linear", "cosine", "inverse-square-root"),
+    "fp8-format": choice("e4m3", "hybrid"),
+    "fp8-recipe": choice("mxfp8"),
+    "mxfp8-backend": choice("auto", "torch", "triton", "te"),
+    "device": choice("auto", "cpu", "cuda"),
 }
 
 # Flags that never change what is computed here, by reason.
 NO_EFFECT: dict[str, dict[str, Kind]] = {
     "reftrain chooses its own kernels": {
-        **_all(TEXT, "transformer-impl attention-backend cross-entropy-fusion-impl"),
-        **_all(TEXT, "moe-token-dispatcher-type"),
-        **_all(
+        **each(TEXT, "transformer-impl attention-backend cross-entropy-fusion-impl"),
+        **each(TEXT, "moe-token-dispatcher-type"),
+        **each(
             SWITCH,
             """use-mcore-models use-flash-attn moe-grouped-gemm moe-permute-fusion moe-router-fusion
             cross-entropy-loss-fusion attention-softmax-in-fp32 no-masked-softmax-fusion no-rope-fusion
@@ -126,35 +129,35 @@ NO_EFFECT: dict[str, dict[str, Kind]] = {
         ),
     },
     "for parallelism, attention or FP8 recipes that this run does not use": {
-        **_all(
+        **each(
             TEXT,
             """mscale mscale-all-dim rotary-scaling-factor max-position-embeddings fp8-margin
             fp8-amax-history-len fp8-amax-compute-algo""",
         ),
-        **_all(SWITCH, "sequence-parallel tp-comm-overlap no-position-embedding"),
+        **each(SWITCH, "sequence-parallel tp-comm-overlap no-position-embedding"),
     },
     "reftrain manages its own processes, loading and checkpoint files": {
-        **_all(
+        **each(
             TEXT,
             """distributed-backend num-workers num-dataset-builder-threads data-cache-path merge-file
             manual-gc-interval empty-unused-memory-level dist-ckpt-strictness rerun-mode""",
         ),
-        **_all(
+        **each(
             SWITCH,
             """disable-gloo-process-groups no-create-attention-mask-in-dataloader no-mmap-bin-files
             manual-gc use-cpu-initialization auto-detect-ckpt-format ckpt-fully-parallel-load
             no-ckpt-fully-parallel-save ckpt-assume-constant-structure use-persistent-ckpt-worker""",
         ),
     },
-    "training draws no random numbers": _all(SWITCH, "no-load-rng no-save-rng"),
-    "a non-finite loss or gradient always stops the run": _all(SWITCH, "no-check-for-nan-in-loss-and-grad"),
+    "training draws no random numbers": each(SWITCH, "no-load-rng no-save-rng"),
+    "a non-finite loss or gradient always stops the run": each(SWITCH, "no-check-for-nan-in-loss-and-grad"),
     "reftrain does not log or profile this": {
-        **_all(
+        **each(
             TEXT,
             """wandb-project wandb-exp-name wandb-save-dir wandb-entity tensorboard-queue-size
             timing-log-level timing-log-option logging-level profile-step-start profile-step-end""",
         ),
-        **_all(
+        **each(
             SWITCH,
             """log-params-norm log-num-zeros-in-grad log-progress moe-per-layer-logging no-one-logger
             profile use-pytorch-profiler""",

@@ -4,9 +4,10 @@ No flag is dropped silently: whatever the spec did not read is reported as havin
 """
 
 import difflib
+import os
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,7 +39,7 @@ def _unpack(words: Iterable[str]) -> Iterator[str]:
             yield word
 
 
-def group(words: Iterable[str]) -> list[Given]:
+def group(words: Iterable[str], kinds: Mapping[str, catalog.Kind]) -> list[Given]:
     """Attach each value to its flag."""
     flags: list[Given] = []
     for word in _unpack(words):
@@ -50,35 +51,44 @@ def group(words: Iterable[str]) -> list[Given]:
             flags.append(Given(_canonical(unknown.known_part(name)), [value] if equals else []))
             if unknown.as_shell_sees(name) is None:
                 flags[-1].doubt = unknown.why(name)
-        elif last and _takes(last, word):
+        elif last and _takes(last, word, kinds):
             last.values.append(word)
         elif unknown.as_shell_sees(word) is None:
             raise InputError(f"the training command may hold more flags: {unknown.why(word)}")
         elif unknown.known_part(word):
             after = f" after --{last.name}" if last else ""
-            raise InputError(f"unexpected {unknown.known_part(word)!r}{after}")
+            hint = "; a launch file goes before the flags" if os.path.isfile(unknown.known_part(word)) else ""
+            raise InputError(f"unexpected {unknown.known_part(word)!r}{after}{hint}")
     return flags
 
 
-def _takes(flag: Given, word: str) -> bool:
-    kind = catalog.TEXT if flag.name == "without" else catalog.KINDS.get(flag.name, catalog.WORDS)
-    if flag.values and unknown.as_shell_sees(word) == "":
-        return False
+def _takes(flag: Given, word: str, kinds: Mapping[str, catalog.Kind]) -> bool:
+    kind = catalog.TEXT if flag.name == "without" else kinds.get(flag.name, catalog.WORDS)
+    if flag.values and unknown.why(word) and not unknown.known_part(word):
+        # A further word that is wholly unknown could as well be flags, except in a list of datasets.
+        return flag.name.endswith("data-path") and unknown.as_shell_sees(word) is None
     # A value set under an unknown condition arrives as one doubted word for each branch.
-    other_branch = bool(flag.values and unknown.why(word) and unknown.known_part(word))
+    other_branch = bool(flag.values and unknown.why(word))
     return len(flag.values) < kind.most_values or other_branch
 
 
 class Flags:
     """A launch file's flags under the command line's. Values are parsed when they are read."""
 
-    def __init__(self, launch: Sequence[str], command_line: Sequence[str]) -> None:
+    def __init__(
+        self,
+        launch: Sequence[str],
+        command_line: Sequence[str],
+        kinds: Mapping[str, catalog.Kind] = catalog.KINDS,
+        refusal: str = "not supported",
+    ) -> None:
+        self._kinds, self._refusal = kinds, refusal
         self._given: dict[str, Given] = {}
         self._read: set[str] = set()
         self._replaced: list[str] = []
-        self._apply(group(launch))
+        self._apply(group(launch, kinds))
         self._inherited = dict(self._given)
-        self._apply(group(command_line))
+        self._apply(group(command_line, kinds))
         self._refuse_unknown()
 
     def _apply(self, flags: list[Given]) -> None:
@@ -97,20 +107,24 @@ class Flags:
         if not without.values:
             raise InputError("--without needs the name of a flag")
         name = _canonical(without.values[0])
-        if self._given.pop(name, None) is None and name not in catalog.KINDS:
-            raise InputError(f"--without {name}: there is no such flag{_suggestion(name)}")
+        if self._given.pop(name, None) is None and name not in self._kinds:
+            raise InputError(f"--without {name}: there is no such flag{self._suggestion(name)}")
 
     def _refuse_unknown(self) -> None:
-        refused = [f"--{name}{_suggestion(name)}" for name in self._given if name not in catalog.KINDS]
+        refused = [f"--{name}{self._suggestion(name)}" for name in self._given if name not in self._kinds]
         if refused:
-            raise InputError(f"not supported: {', '.join(refused)}. --without FLAG removes a flag")
+            raise InputError(f"{self._refusal}: {', '.join(refused)}. --without FLAG removes a flag")
         for names in catalog.ALTERNATIVES:
             if len(both := [f"--{name}" for name in names if name in self._given]) > 1:
                 raise InputError(f"give only one of {' and '.join(both)}")
 
     def get(self, name: str, default: Any = None) -> Any:
-        kind = catalog.KINDS[name]
         self._read.add(name)
+        return self.check(name, default)
+
+    def check(self, name: str, default: Any = None) -> Any:
+        """Parse a flag's value, without counting the flag as honoured."""
+        kind = self._kinds[name]
         if (flag := self._given.get(name)) is None:
             return default
         if reason := flag.doubt or unknown.why("".join(flag.values)):
@@ -132,6 +146,10 @@ class Flags:
     def on(self, name: str) -> bool:
         return bool(self.get(name))
 
+    def has(self, name: str) -> bool:
+        """Whether the flag is there, whatever its value. This does not count as reading it."""
+        return name in self._given
+
     def need(self, name: str, reason: str = "") -> Any:
         if (value := self.get(name)) is None:
             raise InputError(f"--{name} is required{reason and ': '}{reason}")
@@ -151,7 +169,6 @@ class Flags:
                 by_reason.setdefault(next(reasons, "not used with these settings"), []).append(name)
         return {reason: names for reason, names in by_reason.items() if names}
 
-
-def _suggestion(name: str) -> str:
-    close = difflib.get_close_matches(name, catalog.KINDS, n=1, cutoff=0.87)
-    return f" (did you mean --{close[0]}?)" if close else ""
+    def _suggestion(self, name: str) -> str:
+        close = difflib.get_close_matches(name, self._kinds, n=1, cutoff=0.87)
+        return f" (did you mean --{close[0]}?)" if close else ""

@@ -31,7 +31,7 @@ def resolve(flags: Flags, ranks: int) -> Spec:
         flags.get(name)
     missing = [name for name in catalog.ARCHITECTURE if flags.get(name) is None]
     needed = (f"--{name} {catalog.KINDS[name].expected}".removesuffix(" no value") for name in missing)
-    _require(not missing, f"Megatron's default is not supported for these, so give: {' '.join(needed)}")
+    require(not missing, f"Megatron's default is not supported for these, so give: {' '.join(needed)}")
 
     data = _data(flags, ranks)
     model = _model(flags, data.tokens)
@@ -60,37 +60,37 @@ def resolve(flags: Flags, ranks: int) -> Spec:
     )
 
 
-def _require(holds: object, message: str) -> None:
+def require(holds: object, message: str) -> None:
     if not holds:
         raise InputError(message)
 
 
-def _multiple(name: str, value: int, of_name: str, of: int) -> None:
-    _require(value % of == 0, f"{name} ({value}) must be a multiple of {of_name} ({of})")
+def require_multiple(name: str, value: int, of_name: str, of: int) -> None:
+    require(value % of == 0, f"{name} ({value}) must be a multiple of {of_name} ({of})")
 
 
 def _needs(flags: Flags, name: str, other: str) -> bool:
     """Whether the switch `name` is on; it may only be if `other` is given too."""
     if on := flags.on(name):
-        _require(flags.on(other), f"--{name} needs --{other}")
+        require(flags.on(other), f"--{name} needs --{other}")
     return on
 
 
 def _model(flags: Flags, tokens: int) -> ModelSpec:
     hidden, heads = flags.need("hidden-size"), flags.need("num-attention-heads")
     kv_groups = flags.get("num-query-groups", 1) if flags.on("group-query-attention") else heads
-    _multiple("--num-attention-heads", heads, "--num-query-groups", kv_groups)
+    require_multiple("--num-attention-heads", heads, "--num-query-groups", kv_groups)
     if not (head_dim := flags.get("kv-channels")):
-        _multiple("--hidden-size", hidden, "--num-attention-heads", heads)
+        require_multiple("--hidden-size", hidden, "--num-attention-heads", heads)
         head_dim = hidden // heads
     rope_dim = int(head_dim * flags.get("rotary-percent", 1.0))
-    _require(
+    require(
         rope_dim > 0 and rope_dim % 2 == 0,
         f"RoPE turns pairs, so --kv-channels x --rotary-percent ({rope_dim}) must be even and above 0",
     )
     moe = _moe(flags) if flags.get("num-experts") else None
     ffn = (moe and flags.get("moe-ffn-hidden-size")) or flags.get("ffn-hidden-size", hidden * 8 // 3 // 64 * 64)
-    _require(ffn, "--ffn-hidden-size is required for so small a --hidden-size")
+    require(ffn, "--ffn-hidden-size is required for so small a --hidden-size")
     return ModelSpec(
         layers=flags.need("num-layers"),
         hidden=hidden,
@@ -110,29 +110,29 @@ def _model(flags: Flags, tokens: int) -> ModelSpec:
 
 def _moe(flags: Flags) -> MoESpec:
     experts, topk = flags.need("num-experts"), flags.get("moe-router-topk", 2)
-    _require(topk <= experts, f"--moe-router-topk ({topk}) exceeds --num-experts ({experts})")
+    require(topk <= experts, f"--moe-router-topk ({topk}) exceeds --num-experts ({experts})")
     groups = 1
     if group_topk := flags.get("moe-router-group-topk"):
         groups = flags.need("moe-router-num-groups", "--moe-router-group-topk chooses among them")
-        _multiple("--num-experts", experts, "--moe-router-num-groups", groups)
-        _require(
+        require_multiple("--num-experts", experts, "--moe-router-num-groups", groups)
+        require(
             group_topk <= min(groups, topk),
             f"--moe-router-group-topk ({group_topk}) exceeds --moe-router-num-groups ({groups}) "
             f"or --moe-router-topk ({topk})",
         )
-        _require(
+        require(
             topk <= group_topk * experts // groups,
             f"--moe-router-topk ({topk}) exceeds the {group_topk * experts // groups} experts "
             "in --moe-router-group-topk groups",
         )
     score = flags.get("moe-router-score-function", "softmax")
     pre_softmax = score == "softmax" and flags.on("moe-router-pre-softmax")
-    _require(
+    require(
         topk > 1 or score == "sigmoid" or pre_softmax,
         "--moe-router-topk 1 needs --moe-router-pre-softmax: a softmax over one score has no gradient",
     )
     biased = flags.on("moe-router-enable-expert-bias")
-    _require(
+    require(
         score == "sigmoid" or not biased,
         "--moe-router-enable-expert-bias needs --moe-router-score-function sigmoid",
     )
@@ -160,6 +160,8 @@ def _precision(flags: Flags, model: ModelSpec) -> PrecisionSpec:
     gather = _needs(flags, "fp8-param-gather", "fp8-format")
     _needs(flags, "fp8-param-gather", "use-distributed-optimizer")
     reuse = _needs(flags, "reuse-grad-buf-for-mxfp8-param-ag", "fp8-param-gather")
+    if not fp8:
+        flags.check("mxfp8-backend")
     return PrecisionSpec(
         dtype="bf16" if flags.on("bf16") else "fp32",
         fp8=fp8,
@@ -179,16 +181,16 @@ def _check_blocks(model: ModelSpec, data: DataSpec) -> None:
         "--micro-batch-size x --seq-length": data.micro_batch * data.seq_length,
     }
     for name, size in sizes.items():
-        _multiple(name, size, "the MXFP8 block", BLOCK)
+        require_multiple(name, size, "the MXFP8 block", BLOCK)
 
 
 def _parallel(flags: Flags, ranks: int, model: ModelSpec) -> ParallelSpec:
     expert_parallel = flags.get("expert-model-parallel-size", 1)
-    _multiple("--ranks", ranks, "--expert-model-parallel-size", expert_parallel)
+    require_multiple("--ranks", ranks, "--expert-model-parallel-size", expert_parallel)
     if model.moe:
-        _multiple("--num-experts", model.moe.experts, "--expert-model-parallel-size", expert_parallel)
+        require_multiple("--num-experts", model.moe.experts, "--expert-model-parallel-size", expert_parallel)
     else:
-        _require(expert_parallel == 1, "--expert-model-parallel-size needs --num-experts")
+        require(expert_parallel == 1, "--expert-model-parallel-size needs --num-experts")
     return ParallelSpec(
         ranks=ranks,
         expert_parallel=expert_parallel,
@@ -209,16 +211,16 @@ def _samples(flags: Flags, prefix: str, global_batch: int) -> int | None:
 def _data(flags: Flags, ranks: int) -> DataSpec:
     micro_batch = flags.need("micro-batch-size")
     global_batch = flags.get("global-batch-size", micro_batch * ranks)
-    _multiple("--global-batch-size", global_batch, "--micro-batch-size x --ranks", micro_batch * ranks)
+    require_multiple("--global-batch-size", global_batch, "--micro-batch-size x --ranks", micro_batch * ranks)
     train_samples = _samples(flags, "train", global_batch)
     if train_samples is None:
         raise InputError("--train-iters or --train-samples is required")
-    _require(train_samples >= global_batch, f"--train-samples ({train_samples}) is less than one global batch")
+    require(train_samples >= global_batch, f"--train-samples ({train_samples}) is less than one global batch")
     path = None if flags.on("mock-data") else _data_path(flags.need("data-path", "or give --mock-data"))
     eval_iters = flags.get("eval-iters", 100)
     return DataSpec(
         path=path,
-        tokens=_vocabulary(flags),
+        tokens=vocabulary(flags),
         split=_split(flags.need("split") if path else flags.get("split", "1,1,1")),
         seq_length=flags.need("seq-length"),
         micro_batch=micro_batch,
@@ -230,27 +232,31 @@ def _data(flags: Flags, ranks: int) -> DataSpec:
 
 
 def _data_path(words: list[str]) -> str:
-    _require(len(words) == 1, "--data-path takes one dataset: blends and weights are not supported")
+    require(len(words) == 1, "--data-path takes one dataset: blends and weights are not supported")
     return words[0]
 
 
 def _split(text: str) -> tuple[float, float, float]:
     parts = re.split(r"\s*[,/]\s*|\s+", text.strip())
     valid = len(parts) <= 3 and all(re.fullmatch(r"\d+\.?\d*|\.\d+", part) for part in parts)
-    _require(valid and float(parts[0]), f"--split {text!r} must be shares like 949,50,1, the first above 0")
+    require(valid and float(parts[0]), f"--split {text!r} must be shares like 949,50,1, the first above 0")
     train, validation, test = [*map(float, parts), 0.0, 0.0][:3]
     total = train + validation + test
     return train / total, validation / total, test / total
 
 
-def _vocabulary(flags: Flags) -> int:
+def vocabulary(flags: Flags, null_tokenizer_adds: int = 1) -> int:
+    """In Megatron 0.14 the null tokenizer adds an end-of-document token to --vocab-size."""
     kind = flags.get("tokenizer-type")
     size: int | None = flags.get("vocab-size")
     if size:
-        # In Megatron 0.14 the null tokenizer adds an end-of-document token.
-        return size + 1 if kind == "NullTokenizer" else size
+        return size + null_tokenizer_adds if kind == "NullTokenizer" else size
     if kind == "HuggingFaceTokenizer":
-        return load_tokenizer(flags.need("tokenizer-model"), "--tokenizer-model").size
+        name = flags.need("tokenizer-model")
+        try:
+            return load_tokenizer(name, "--tokenizer-model").size
+        except InputError as error:
+            raise InputError(f"{error}. Only its size is needed, and --vocab-size can give that") from error
     if kind == "GPT2BPETokenizer":
         return len(read_json_object(Path(flags.need("vocab-file"))))
     raise InputError(f"--vocab-size is required with {f'--tokenizer-type {kind}' if kind else 'no tokenizer'}")
@@ -259,13 +265,13 @@ def _vocabulary(flags: Flags) -> int:
 def _schedule(flags: Flags, data: DataSpec) -> ScheduleSpec:
     decay = _samples(flags, "lr-decay", data.global_batch) or data.train_samples
     warmup = _samples(flags, "lr-warmup", data.global_batch) or flags.get("lr-warmup-fraction", 0) * decay
-    _require(
+    require(
         warmup < decay,
         f"the warm-up ({warmup:.0f} samples) must be shorter than the decay ({decay}): "
         "change --lr-warmup-samples or --lr-warmup-iters",
     )
     lr, min_lr, warmup_init = flags.need("lr"), flags.get("min-lr", 0.0), flags.get("lr-warmup-init", 0.0)
-    _require(max(min_lr, warmup_init) <= lr, f"--min-lr and --lr-warmup-init must not exceed --lr ({lr:g})")
+    require(max(min_lr, warmup_init) <= lr, f"--min-lr and --lr-warmup-init must not exceed --lr ({lr:g})")
     return ScheduleSpec(lr, min_lr, warmup_init, warmup, decay, flags.get("lr-decay-style", "linear"))
 
 
@@ -287,6 +293,7 @@ def _checkpoint(flags: Flags) -> CheckpointSpec:
 
 def _log(flags: Flags) -> LogSpec:
     folder = flags.get("tensorboard-dir") or None
+    history = flags.on("record-memory-history")
     extras = ("timers", "memory", "world-size", "validation-ppl") if folder else ()
     return LogSpec(
         interval=flags.get("log-interval", 100),
@@ -294,4 +301,5 @@ def _log(flags: Flags) -> LogSpec:
         tensorboard=folder,
         tensorboard_interval=flags.get("tensorboard-log-interval", 1) if folder else 1,
         tensorboard_extras=tuple(name for name in extras if flags.on(f"log-{name}-to-tensorboard")),
+        memory_snapshot=flags.get("memory-snapshot-path", "snapshot.pickle") if history else None,
     )

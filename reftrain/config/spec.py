@@ -1,7 +1,7 @@
 """Everything that decides a run, as frozen values."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, is_dataclass
+from typing import Any, Literal, get_type_hints
 
 # MXFP8 blocks are 32 long in either orientation, so a band of 32 rows holds whole blocks of both.
 BLOCK = 32
@@ -96,14 +96,14 @@ class DataSpec:
 
 @dataclass(frozen=True)
 class CheckpointSpec:
-    save: str | None
-    interval: int | None
-    asynchronous: bool
-    load: str | None
-    load_step: int | None
-    load_optimizer: bool
-    finetune: bool
-    schedule_from: Literal["both", "flags", "checkpoint"]
+    save: str | None = None
+    interval: int | None = None
+    asynchronous: bool = False
+    load: str | None = None
+    load_step: int | None = None
+    load_optimizer: bool = True
+    finetune: bool = False
+    schedule_from: Literal["both", "flags", "checkpoint"] = "both"
 
 
 @dataclass(frozen=True)
@@ -113,6 +113,7 @@ class LogSpec:
     tensorboard: str | None
     tensorboard_interval: int
     tensorboard_extras: tuple[str, ...]  # the X of each --log-X-to-tensorboard
+    memory_snapshot: str | None
 
 
 @dataclass(frozen=True)
@@ -133,3 +134,14 @@ class Spec:
     @property
     def iterations(self) -> int:
         return self.data.train_samples // self.data.global_batch
+
+
+def spec_from_dict(fields: dict[str, Any]) -> Spec:
+    """The inverse of `dataclasses.asdict`, as a record's JSON gives it back."""
+    moe = fields["model"]["moe"]
+    parts = {**fields, "model": {**fields["model"], "moe": moe and MoESpec(**moe)}}
+    for name, kind in get_type_hints(Spec).items():
+        if is_dataclass(kind) and isinstance(kind, type):
+            values = {key: tuple(value) if isinstance(value, list) else value for key, value in parts[name].items()}
+            parts[name] = kind(**values)
+    return Spec(**parts)

@@ -71,7 +71,8 @@ class Matrix:
     def run(self, name: str, *flags: object, observer: Callable[[Path], Listener] | None = None) -> Record:
         """The scenario in fp32, with more flags. An observer is given the run's folder."""
         observers = [partial(observer, self.root / name)] if observer else []
-        return self.runs.get(name, [*self._arguments, *flags], *observers)
+        history = ["--record-memory-history", "--memory-snapshot-path", self.root / name / "snapshot.pickle"]
+        return self.runs.get(name, [*self._arguments, *history, *flags], *observers)
 
     def checkpoints(self, arm: Arm) -> Path:
         return self.root / str(arm) / "checkpoints"

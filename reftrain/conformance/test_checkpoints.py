@@ -26,7 +26,8 @@ def test_checkpoint_loads_into_another_layout_and_recipe(matrix: Matrix, name: s
     flags = [*matrix.resume_flags(BASELINE), *ELSEWHERE[name], *one_step, "--eval-iters", 0]
     resumed = matrix.run(f"load-{name}", *flags)
     require(equality.loads_what_was_saved(matrix[BASELINE], resumed))
-    require(memory.load_stays_near_rest(resumed))
+    require(memory.stays_near_rest(resumed, "load"))
+    require(memory.rest_equals_ledger(resumed))
 
 
 def test_job_that_saves_asynchronously_exits_and_changes_mode_equals_uninterrupted(matrix: Matrix) -> None:

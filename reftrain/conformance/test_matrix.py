@@ -1,15 +1,12 @@
 """Gather mode x overlap x scratch/resume: the same bits, and never more memory."""
 
-import json
-
 import pytest
 
 from reftrain.checks import equality, memory
 from reftrain.conformance.matrix import ARMS, BASELINE, Arm, Matrix
 from reftrain.conformance.observers import read_collectives
 from reftrain.conformance.require import require
-from reftrain.plugin import TABLE_ROW
-from reftrain.report import memory_table
+from reftrain.plugin import add_to_table
 
 SCRATCH = [arm for arm in ARMS if not arm.resumed]
 RESUMED = [arm for arm in ARMS if arm.resumed]
@@ -18,8 +15,7 @@ RESUMED = [arm for arm in ARMS if arm.resumed]
 @pytest.mark.parametrize("arm", ARMS, ids=str)
 def test_run_trains_with_clipping_and_a_moving_rate(matrix: Matrix, arm: Arm, request: pytest.FixtureRequest) -> None:
     record = matrix[arm]
-    row = json.dumps([memory_table.title(record), memory_table.row(record)])
-    request.node.user_properties.append((TABLE_ROW, row))
+    add_to_table(request, record)
     assert record.steps[-1].lm_loss < record.steps[0].lm_loss
     assert any(step.grad_norm > record.spec["optimizer"]["clip"] for step in record.steps)
     assert len({step.learning_rate for step in record.steps}) == len(record.steps)
@@ -47,7 +43,28 @@ def test_resume_costs_no_memory(matrix: Matrix, arm: Arm) -> None:
 
 @pytest.mark.parametrize("arm", RESUMED, ids=str)
 def test_load_stays_near_rest(matrix: Matrix, arm: Arm) -> None:
-    require(memory.load_stays_near_rest(matrix[arm]))
+    require(memory.stays_near_rest(matrix[arm], "load"))
+
+
+@pytest.mark.parametrize("phase", ["build", "save"])
+@pytest.mark.parametrize("arm", ARMS, ids=str)
+def test_build_and_save_stay_near_rest(matrix: Matrix, arm: Arm, phase: str) -> None:
+    require(memory.stays_near_rest(matrix[arm], phase))
+
+
+@pytest.mark.parametrize("arm", [arm for arm in ARMS if arm.gather != "off"], ids=str)
+def test_gather_saves_in_full(matrix: Matrix, arm: Arm) -> None:
+    require(memory.gather_saves_in_full(matrix[arm.without_gather], matrix[arm]))
+
+
+@pytest.mark.parametrize("arm", ARMS, ids=str)
+def test_rest_equals_ledger(matrix: Matrix, arm: Arm) -> None:
+    require(memory.rest_equals_ledger(matrix[arm]))
+
+
+@pytest.mark.parametrize("arm", ARMS, ids=str)
+def test_nothing_accumulates(matrix: Matrix, arm: Arm) -> None:
+    require(memory.nothing_accumulates(matrix[arm]))
 
 
 @pytest.mark.parametrize("arm", SCRATCH, ids=str)

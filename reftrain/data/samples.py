@@ -1,6 +1,5 @@
 """Cutting a corpus into training samples, in Megatron's order."""
 
-import os
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -93,7 +92,7 @@ def split_corpus(spec: Spec) -> dict[str, Part]:
     }
 
 
-def check_parts(parts: dict[str, Part]) -> list[str]:
+def check_parts(parts: dict[str, Part], room_bytes: int) -> list[str]:
     """Refuse what cannot be trained on, and return notes on what cannot be evaluated."""
     notes = []
     for name, part in parts.items():
@@ -104,7 +103,7 @@ def check_parts(parts: dict[str, Part]) -> list[str]:
             notes.append(f"{empty}, so it is not evaluated")
             continue
         order_bytes = part.epochs() * len(part.documents) * 16 + part.wanted * 4
-        if order_bytes > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4:
+        if order_bytes > room_bytes:
             raise InputError(
                 f"{part.wanted:,} {name} samples are {part.epochs():,} epochs of {part.corpus.name}, whose order "
                 f"would take {order_bytes / 2**30:,.0f} GiB on each rank: lower --train-samples or --train-iters"

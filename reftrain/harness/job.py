@@ -5,8 +5,8 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from reftrain.config.spec import Spec
-from reftrain.measure.memory import metering
-from reftrain.measure.recorder import PhaseMemory, Recorder
+from reftrain.measure.phases import measuring
+from reftrain.measure.recorder import Recorder
 from reftrain.parallel.world import join_world
 from reftrain.report.training_log import ConsoleLog, TensorBoardLog
 from reftrain.train.events import Listener
@@ -21,8 +21,7 @@ def train_rank(
     observers: Sequence[Callable[[], Listener]],
     rendezvous: str,
 ) -> None:
-    with join_world(spec, rendezvous) as world, metering(world.device) as meter, ExitStack() as outputs:
-        memory = PhaseMemory(meter)
+    with join_world(spec, rendezvous) as world, measuring(spec, world) as memory, ExitStack() as outputs:
         listeners: list[Listener] = [memory, *(make() for make in observers)]
         if record:
             listeners.append(Recorder(memory, record))

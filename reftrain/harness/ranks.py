@@ -60,7 +60,7 @@ def _watch(ranks: list[tuple[BaseProcess, Connection]], timeout: float | None) -
     while running:
         if not (ready := wait(running, deadline and deadline - time.monotonic())):
             raise RunError(f"ranks {sorted(running.values())} were still running after {timeout:g} s")
-        failures: list[tuple[float, ReftrainError]] = []
+        failures: list[tuple[float, Exception]] = []
         for rank in map(running.pop, ready):
             process, receiver = ranks[rank]
             try:
@@ -69,6 +69,7 @@ def _watch(ranks: list[tuple[BaseProcess, Connection]], timeout: float | None) -
                 process.join()
                 if code := process.exitcode:
                     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+                    how += ", which often means that memory ran out" if code == -signal.SIGKILL else ""
                     # A death comes before the broken connections that the other ranks report.
                     failures.append((0.0, RunError(f"rank {rank} {how}")))
         if failures:
@@ -92,7 +93,7 @@ def _rank(main: RankMain, address: str, environment: dict[str, str], log: Path |
             torch.set_num_threads(int(threads.partition(",")[0]))
         main(address)
     except Exception as error:
-        if not isinstance(error, ReftrainError):
+        if not isinstance(error, ReftrainError | BrokenPipeError):
             error = RunError(f"rank {environment['RANK']} failed:\n{traceback.format_exc()}")
         errors.send((time.monotonic(), error))
         signal.pause()  # until killed: leaving would break the others' collectives and bury the cause

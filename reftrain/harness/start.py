@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from reftrain.config.launch import Job
+from reftrain.config.spec import Spec
 from reftrain.data.samples import check_parts, split_corpus
 from reftrain.errors import InputError
 from reftrain.files import make_folder
+from reftrain.ledger.reference import resting_bytes
 from reftrain.train.manifest import Resume, check_save_folder, plan_resume
 
 if TYPE_CHECKING:
@@ -31,9 +33,30 @@ class Prepared:
         train_rank(self.job.spec, self.resume, self.job.record, self.observers, rendezvous)
 
 
+def host_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def local_ranks(spec: Spec) -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", spec.parallel.ranks))
+
+
+def check_host_memory(spec: Spec, ranks: int) -> None:
+    """On a CPU, a model that does not fit would end in the kernel killing whichever process it likes."""
+    needed = ranks * sum(resting_bytes(spec, spec.parallel.ranks - 1).values())
+    if needed > (available := host_bytes()):
+        from reftrain.parallel.world import device_type
+
+        if device_type(spec.device) == "cpu":
+            raise InputError(
+                f"{ranks} rank(s) of this model hold {needed / 2**30:,.1f} GiB at rest, and this machine has "
+                f"{available / 2**30:,.1f} GiB. Give smaller sizes, or let `reftrain explain` trace it"
+            )
+
+
 def prepare(job: Job, observers: Sequence[Callable[[], "Listener"]] = ()) -> Prepared:
     spec = job.spec
-    notes = job.notes + check_parts(split_corpus(spec))
+    notes = job.notes + check_parts(split_corpus(spec), host_bytes() // (2 * local_ranks(spec)))
     if resume := plan_resume(spec):
         notes += resume.notes
     elif spec.checkpoint.load:
@@ -44,10 +67,10 @@ def prepare(job: Job, observers: Sequence[Callable[[], "Listener"]] = ()) -> Pre
 
         choose_backend(spec.precision.backend, device_type(spec.device))
 
+    check_host_memory(spec, local_ranks(spec))
     if job.record and os.path.isdir(job.record):
         raise InputError(f"--record {job.record} is a folder; name a file")
-    if spec.checkpoint.save:
-        check_save_folder(Path(spec.checkpoint.save))
+    notes += check_save_folder(spec, resume)
     # Last, so that a refused job leaves nothing behind.
     record_folder = job.record and job.record.parent
     folders = {
@@ -55,6 +78,8 @@ def prepare(job: Job, observers: Sequence[Callable[[], "Listener"]] = ()) -> Pre
         "--tensorboard-dir": spec.log.tensorboard,
         "--record": record_folder,
     }
+    if spec.log.memory_snapshot:
+        folders["--memory-snapshot-path"] = Path(spec.log.memory_snapshot).parent
     for flag, folder in folders.items():
         if folder:
             make_folder(Path(folder), flag)

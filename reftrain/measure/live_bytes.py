@@ -1,47 +1,28 @@
-"""How many bytes of tensors a rank holds, now and at most."""
+"""The meter for CPUs and for fake tensors."""
 
-import os
+import sys
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, Protocol
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-
-class Meter(Protocol):
-    description: str
-
-    def current(self) -> int: ...
-
-    def peak(self) -> int: ...
-
-    def reset_peak(self) -> None: ...
-
-    def reserved(self) -> int | None:
-        """What the allocator holds, if it keeps a cache."""
+from reftrain.measure.meter import Origin, largest_by_line, origin_of
+from reftrain.record import Allocation
 
 
-class CudaMeter:
-    """Requested bytes, not allocated ones: the allocator's rounding depends on its history."""
+class _Live(NamedTuple):
+    origin: Origin
+    size: int
+    watcher: weakref.ref[torch.UntypedStorage]
 
-    description = "CUDA requested bytes"
 
-    def _statistic(self, name: str, which: str) -> int:
-        return int(torch.cuda.memory_stats_as_nested_dict()[name]["all"][which])
-
-    def current(self) -> int:
-        return self._statistic("requested_bytes", "current")
-
-    def peak(self) -> int:
-        return self._statistic("requested_bytes", "peak")
-
-    def reset_peak(self) -> None:
-        torch.cuda.reset_peak_memory_stats()
-
-    def reserved(self) -> int:
-        return self._statistic("reserved_bytes", "peak")
+def _stack(frame: FrameType | None) -> Iterator[tuple[str, int]]:
+    while frame:
+        yield frame.f_code.co_filename, frame.f_lineno
+        frame = frame.f_back
 
 
 class LiveBytesMeter(TorchDispatchMode):
@@ -54,7 +35,8 @@ class LiveBytesMeter(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._live: dict[int, tuple[weakref.ref[torch.UntypedStorage], int]] = {}
+        self._live: dict[int, _Live] = {}
+        self._at_peak: dict[int, _Live] = {}
         self._current = self._peak = 0
 
     @classmethod
@@ -70,14 +52,16 @@ class LiveBytesMeter(TorchDispatchMode):
 
     def _count(self, storage: torch.UntypedStorage) -> None:
         key, size = id(storage), storage.nbytes()
-        watcher, counted = self._live.get(key) or (weakref.ref(storage, lambda _: self._freed(key)), None)
-        if size != counted:
-            self._live[key] = watcher, size
-            self._current += size - (counted or 0)
-            self._peak = max(self._peak, self._current)
+        if (known := self._live.get(key)) and known.size == size:
+            return
+        watcher = known.watcher if known else weakref.ref(storage, lambda _: self._freed(key))
+        self._live[key] = _Live(origin_of(_stack(sys._getframe())), size, watcher)
+        self._current += size - (known.size if known else 0)
+        if self._current > self._peak:
+            self.reset_peak()
 
     def _freed(self, key: int) -> None:
-        size = self._live.pop(key)[1]
+        size = self._live.pop(key).size
         self._current -= size
 
     def current(self) -> int:
@@ -87,31 +71,16 @@ class LiveBytesMeter(TorchDispatchMode):
         return self._peak
 
     def reset_peak(self) -> None:
-        self._peak = self._current
+        self._peak, self._at_peak = self._current, self._live.copy()
+
+    def alive_at_peak(self) -> list[Allocation]:
+        return largest_by_line((live.origin, live.size) for live in self._at_peak.values())
 
     def reserved(self) -> None:
         return None
 
-
-@contextmanager
-def metering(device: torch.device) -> Iterator[Meter]:
-    if device.type == "cuda":
-        yield CudaMeter()
-    else:
-        with LiveBytesMeter() as meter:
-            yield meter
-
-
-def nvml_bytes(device: torch.device) -> int | None:
-    """What nvidia-smi shows for this process. None where NVML cannot tell, as in many containers."""
-    if device.type != "cuda":
+    def process_bytes(self) -> None:
         return None
-    import pynvml
 
-    with suppress(pynvml.NVMLError):
-        pynvml.nvmlInit()
-        gpu = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(device).uuid}")
-        for process in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu):
-            if process.pid == os.getpid() and process.usedGpuMemory is not None:
-                return int(process.usedGpuMemory)
-    return None
+    def release_workspaces(self) -> int:
+        return 0

@@ -1,7 +1,7 @@
-"""The listeners that measure a run and write its record."""
+"""The listener that turns a run into a record."""
 
 import platform
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Literal
 
@@ -9,31 +9,37 @@ import torch
 
 from reftrain import __version__
 from reftrain.measure import digest
-from reftrain.measure.memory import Meter, nvml_bytes
+from reftrain.measure.phases import PhaseMemory
 from reftrain.model.parameters import largest_parameter_bytes, parameters
-from reftrain.record import Evaluation, Phase, PhaseName, Rank, Record, State, Step, write_record
+from reftrain.record import Evaluation, PhaseName, Rank, Record, State, Step, write_record
 from reftrain.train.events import Listener
 from reftrain.train.state import state_pieces
 from reftrain.train.trainer import Trainer
 
 
-class PhaseMemory(Listener):
-    """Must listen first, so that what other listeners do when a phase ends is not counted in it."""
-
-    def __init__(self, meter: Meter) -> None:
-        self.meter = meter
-        self.phases: list[Phase] = []
-        self.peak_bytes = 0
-        self.reserved_bytes: int | None = None
-
-    def phase_started(self, trainer: Trainer, name: PhaseName) -> None:
-        self.meter.reset_peak()
-
-    def phase_ended(self, trainer: Trainer, name: PhaseName) -> None:
-        self.phases.append(Phase(name, trainer.progress.iteration, self.meter.peak(), self.meter.current()))
-        self.peak_bytes = max(self.peak_bytes, self.meter.peak())
-        if (reserved := self.meter.reserved()) is not None:
-            self.reserved_bytes = max(self.reserved_bytes or 0, reserved)
+def memory_record(trainer: Trainer, memory: PhaseMemory, figures: str) -> Record:
+    """A record of this rank's memory, and of nothing else."""
+    device, fp8 = trainer.world.device, trainer.spec.precision.fp8
+    environment = {
+        "reftrain": __version__,
+        "torch": str(torch.__version__),
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU",
+        "collectives": trainer.world.collectives,
+        "figures": figures,
+        "memory": memory.meter.description,
+        "mxfp8": "emulated" if fp8 else None,
+        "mxfp8_backend": trainer.backend.name if fp8 else None,
+    }
+    return Record(
+        spec=asdict(trainer.spec),
+        environment=environment,
+        largest_parameter_bytes=largest_parameter_bytes(trainer.spec.model),
+        state_digest="",
+        steps=[],
+        evaluations=[],
+        states=[],
+        ranks=[Rank(trainer.world.rank, memory.peak_bytes, memory.phases, weights={})],
+    )
 
 
 class Recorder(Listener):
@@ -54,22 +60,11 @@ class Recorder(Listener):
             self._states.append(_state(trainer, name))
 
     def finished(self, trainer: Trainer) -> None:
-        world, memory, end = trainer.world, self._memory, _state(trainer, "end")
-        nvml = nvml_bytes(world.device)
-        rank = Rank(world.rank, memory.peak_bytes, memory.reserved_bytes, nvml, memory.phases, _weights(trainer))
-        ranks = world.host.gather_objects(rank)
-        if world.rank == 0:
-            record = Record(
-                spec=asdict(trainer.spec),
-                environment=_environment(trainer, memory.meter),
-                largest_parameter_bytes=largest_parameter_bytes(trainer.spec.model),
-                state_digest=end.digest,
-                steps=self._steps,
-                evaluations=self._evaluations,
-                states=[*self._states, end],
-                ranks=ranks,
-            )
-            write_record(record, self._path)
+        record, end = memory_record(trainer, self._memory, "measured"), _state(trainer, "end")
+        ranks = trainer.world.host.gather_objects(replace(record.ranks[0], weights=_weights(trainer)))
+        if trainer.world.rank == 0:
+            record = replace(record, steps=self._steps, evaluations=self._evaluations, ranks=ranks)
+            write_record(replace(record, states=[*self._states, end], state_digest=end.digest), self._path)
 
 
 def _state(trainer: Trainer, event: Literal["load", "save", "end"]) -> State:
@@ -89,17 +84,3 @@ def _weights(trainer: Trainer) -> dict[str, str]:
     if trainer.expert_bias is not None:
         digests["expert_bias"] = digest.digest_of_bytes([trainer.expert_bias])
     return digests
-
-
-def _environment(trainer: Trainer, meter: Meter) -> dict[str, str | None]:
-    device, fp8 = trainer.world.device, trainer.spec.precision.fp8
-    return {
-        "reftrain": __version__,
-        "torch": str(torch.__version__),
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU",
-        "collectives": str(torch.distributed.get_backend(trainer.world.everyone.handle)),
-        "figures": "measured",
-        "memory": meter.description,
-        "mxfp8": "emulated" if fp8 else None,
-        "mxfp8_backend": trainer.backend.name if fp8 else None,
-    }

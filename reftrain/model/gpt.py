@@ -46,6 +46,7 @@ class GPT:
     expert_bias: Tensor | None  # [layers, experts]
     linear: Linear
     dispatcher: Dispatcher
+    fp32_attention: bool = True  # for CPUs, as with the GEMMs: compute in fp32 and round
 
     def __call__(self, tokens: Tensor) -> Output:
         """`tokens` is [sequences, length]."""
@@ -91,8 +92,7 @@ class GPT:
         if spec.qk_norm:
             q, k = self._norm(q, f"{name}.q_norm"), self._norm(k, f"{name}.k_norm")
         q, k = ops.rope(q, *angles), ops.rope(k, *angles)
-        # On a CPU, as for the GEMMs: compute in fp32 and round.
-        q, k, v = (part.transpose(1, 2).to(x.dtype if x.is_cuda else torch.float32) for part in (q, k, v))
+        q, k, v = (part.transpose(1, 2).to(torch.float32 if self.fp32_attention else x.dtype) for part in (q, k, v))
         mixed = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         mixed = mixed.transpose(1, 2).reshape(len(x), -1).to(x.dtype)
         return self.linear(mixed, self.weights[f"{name}.projection"], [len(x)])

@@ -28,33 +28,47 @@ class Weight(Protocol):
         """Announce that this backward pass has added its share to `main_grad`."""
 
 
-class _Rows(torch.autograd.Function):
+class _Embed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, weight: Weight, rows: Tensor | None) -> Tensor:
+    def forward(ctx: Any, anchor: Tensor, weight: Weight, tokens: Tensor) -> Tensor:
         ctx.weight = weight
-        ctx.save_for_backward(rows)
-        return weight.values().detach() if rows is None else weight.values()[rows]
+        ctx.save_for_backward(tokens)
+        return weight.values()[tokens]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
-        (rows,) = ctx.saved_tensors
-        if rows is None:
-            ctx.weight.main_grad.add_(grad)
-        else:
-            ctx.weight.main_grad.index_add_(0, rows, grad.float())
+    def backward(ctx: Any, dy: Tensor) -> tuple[None, None, None]:
+        ctx.weight.main_grad.index_add_(0, *ctx.saved_tensors, dy.float())
         ctx.weight.grad_done()
         return None, None, None
 
 
-# Autograd records a function only if one of its inputs wants a gradient.
-_ANCHOR = torch.empty(0, requires_grad=True)
-
-
 def embed(weight: Weight, tokens: Tensor) -> Tensor:
-    rows: Tensor = _Rows.apply(_ANCHOR, weight, tokens)
+    # Autograd records a function only if one of its inputs wants a gradient.
+    rows: Tensor = _Embed.apply(torch.empty(0, requires_grad=True), weight, tokens)
     return rows
 
 
+class _RMSNorm(torch.autograd.Function):
+    """Unlike torch's own, this keeps only x for the backward pass, on every device and in every release."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Weight, eps: float) -> Tensor:
+        inverse_rms = x.float().square().mean(-1, keepdim=True).add_(eps).rsqrt_()
+        ctx.weight = weight
+        ctx.save_for_backward(x, inverse_rms)
+        return (x * inverse_rms).mul_(weight.values().view(-1)).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+        (x, inverse_rms), weight = ctx.saved_tensors, ctx.weight
+        normed = x * inverse_rms
+        weight.main_grad.view(-1).add_((normed * dy).flatten(0, -2).sum(0))
+        weight.grad_done()
+        d_normed = dy * weight.values().view(-1).float()
+        along = (d_normed * normed).mean(-1, keepdim=True)
+        return d_normed.sub_(normed.mul_(along)).mul_(inverse_rms).to(x.dtype), None, None
+
+
 def rms_norm(x: Tensor, weight: Weight, eps: float) -> Tensor:
-    gain = _Rows.apply(_ANCHOR, weight, None).view(-1)
-    return torch.nn.functional.rms_norm(x, gain.shape, gain, eps)
+    y: Tensor = _RMSNorm.apply(x, weight, eps)
+    return y

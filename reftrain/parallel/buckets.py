@@ -1,5 +1,6 @@
 """The data-parallel side of the distributed optimizer: gradients out, weights back, bucket by bucket."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +14,7 @@ from reftrain.parallel.gather import CachedGather, DirectGather, Gather, PlainGa
 from reftrain.parallel.group import Transfer
 from reftrain.parallel.layout import BucketLayout, plan_buckets
 from reftrain.parallel.world import World
+from reftrain.record import Owner
 
 
 class Bucket:
@@ -40,6 +42,10 @@ class Bucket:
                 return StagedGather(layout, group, backend, self.grads)
             case "on":
                 return DirectGather(layout, group, backend, device)
+
+    def held(self) -> dict[Owner, Sequence[Tensor]]:
+        moments = self.exp_avg, self.exp_avg_sq
+        return {**self.gather.held(), "gradients": [self.grads], "masters": [self.master], "moments": moments}
 
     def reduce_when_ready(self) -> None:
         """Call before a step's last backward pass, to start the reduction from inside it."""

@@ -42,9 +42,7 @@ class AllToAllRoute:
     def __init__(self, experts: Tensor, *, group: Group, count: int, pad_sent: int, pad_grouped: int) -> None:
         self._group = group
         routed = pad_routing(routing_map(experts, count).T.contiguous(), pad_sent)
-        sent = routed.sum(1).view(group.size, -1)
-        received = group.all_to_all(sent, [1] * group.size, [1] * group.size)
-        sent_counts, received_counts = self._counts_on_host(sent, received)
+        received, sent_counts, received_counts = group.exchange_counts(routed.sum(1).view(group.size, -1))
         self._sending = [sum(counts) for counts in sent_counts]
         self._receiving = [sum(counts) for counts in received_counts]
         self.sizes = [rows + -rows % pad_grouped for rows in map(sum, zip(*received_counts, strict=True))]
@@ -60,11 +58,6 @@ class AllToAllRoute:
         runs, total = received.view(-1), sum(self._receiving)
         shifts = (grouped_starts - (runs.cumsum(0) - runs)).repeat_interleave(runs, output_size=total)
         self._grouped_of_received = shifts + torch.arange(total, device=experts.device)
-
-    @staticmethod
-    def _counts_on_host(sent: Tensor, received: Tensor) -> list[list[list[int]]]:
-        """The one place where shapes depend on data, and so where the host waits for the device."""
-        return torch.stack([sent, received]).tolist()
 
     def dispatch(self, tokens: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         return (

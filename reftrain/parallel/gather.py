@@ -9,6 +9,7 @@ The three MXFP8 ways all quantize bf16(master) on the same bands, which is why t
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from reftrain.mxfp8.backend import Backend
 from reftrain.mxfp8.format import E4M3, Quantized
 from reftrain.parallel.group import Group, Transfer
 from reftrain.parallel.layout import BucketLayout
+from reftrain.record import Owner
 
 
 class Gather(ABC):
@@ -41,6 +43,10 @@ class Gather(ABC):
 
     def quantized(self) -> Quantized:
         raise TypeError("these weights are not quantized")
+
+    @abstractmethod
+    def held(self) -> dict[Owner, Sequence[Tensor]]:
+        """The tensors that this object keeps alive."""
 
     @abstractmethod
     def _send(self, master: Tensor) -> Transfer: ...
@@ -67,6 +73,9 @@ class PlainGather(Gather):
         self.finish()
         return self._values
 
+    def held(self) -> dict[Owner, Sequence[Tensor]]:
+        return {"weights": [self._values]}
+
 
 class CachedGather(PlainGather):
     """Gather off: bf16 weights, and an MXFP8 copy made at their first use in a step, as in Transformer Engine."""
@@ -87,6 +96,9 @@ class CachedGather(PlainGather):
             self._stale = False
         return self._copy
 
+    def held(self) -> dict[Owner, Sequence[Tensor]]:
+        return {**super().held(), "mxfp8": self._copy.tensors() if self._copy else ()}
+
 
 class _QuantizedGather(Gather):
     def __init__(self, layout: BucketLayout, group: Group, backend: Backend, device: torch.device) -> None:
@@ -97,6 +109,9 @@ class _QuantizedGather(Gather):
     def quantized(self) -> Quantized:
         self.finish()
         return self._weights
+
+    def held(self) -> dict[Owner, Sequence[Tensor]]:
+        return {"mxfp8": self._weights.tensors()}
 
 
 class StagedGather(_QuantizedGather):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -49,7 +50,7 @@ def _shards(buffer: Tensor, cuts: Sequence[int]) -> tuple[list[Tensor], bool]:
 class Group:
     """Even shards move in one collective; uneven ones in one for each owner, which spares all padding."""
 
-    handle: dist.ProcessGroup
+    handle: dist.ProcessGroup | None  # None where the other ranks are stand-ins
     rank: int
     size: int
 
@@ -89,10 +90,24 @@ class Group:
                 dist.all_reduce(tensor, group=self.handle)
         return tensor
 
+    def sum_on_host(self, values: Tensor) -> list[float]:
+        return self.sum(values).tolist()
+
+    def exchange_counts(self, sent: Tensor) -> tuple[Tensor, list[list[int]], list[list[int]]]:
+        """Send row i to rank i. Returns the rows received, then those sent and received as lists.
+
+        This is the one place where shapes come from data, and so where a step waits for the device.
+        """
+        received = self.all_to_all(sent, [1] * self.size, [1] * self.size)
+        sent_counts, received_counts = torch.stack([sent, received]).tolist()
+        return received, sent_counts, received_counts
+
     def barrier(self) -> None:
-        dist.barrier(self.handle)
+        if self.size > 1:
+            dist.barrier(self.handle)
 
     def gather_objects(self, value: object) -> list[Any]:
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self.handle)
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.handle)
         return values

@@ -24,6 +24,7 @@ class World:
     # On the CPU, so that no device memory is used. The checkpoint writer's thread has a group to itself.
     host: Group
     checkpoint: Group
+    collectives: str
 
     @property
     def rank(self) -> int:
@@ -49,7 +50,7 @@ def _claim_device(wanted: str) -> torch.device:
     return device
 
 
-def _set_numerics(deterministic: bool) -> None:
+def set_numerics(deterministic: bool) -> None:
     torch.set_float32_matmul_precision("highest")
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     if deterministic:
@@ -62,7 +63,7 @@ def _set_numerics(deterministic: bool) -> None:
 @contextmanager
 def join_world(spec: Spec, rendezvous: str = "env://") -> Iterator[World]:
     """The rank and its place on the machine come from torchrun's environment variables."""
-    _set_numerics(spec.deterministic)
+    set_numerics(spec.deterministic)
     device = _claim_device(spec.device)
     rank, size, peers = int(os.environ["RANK"]), spec.parallel.ranks, spec.parallel.expert_parallel
     timeout = timedelta(minutes=spec.parallel.timeout_minutes)
@@ -74,7 +75,6 @@ def join_world(spec: Spec, rendezvous: str = "env://") -> Iterator[World]:
         handle, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in partition], timeout, backend)
         return Group(handle, members.index(rank), len(members))
 
-    assert dist.group.WORLD is not None
     world = World(
         device=device,
         everyone=Group(dist.group.WORLD, rank, size),
@@ -82,6 +82,7 @@ def join_world(spec: Spec, rendezvous: str = "env://") -> Iterator[World]:
         expert_replicas=group_among([range(first, size, peers) for first in range(peers)]),
         host=group_among([range(size)], "gloo"),
         checkpoint=group_among([range(size)], "gloo"),
+        collectives=backend,
     )
     yield world
     # Not after an error: the other ranks may be inside a collective, and this would wait for them.

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from reftrain.config.spec import Spec
-from reftrain.measure.recorder import PhaseMemory
+from reftrain.measure.phases import PhaseMemory
 from reftrain.record import Evaluation, PhaseName, Step
 from reftrain.train.events import Listener
 from reftrain.train.trainer import Trainer

@@ -16,6 +16,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
 from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
     MetadataIndex,
@@ -33,7 +34,7 @@ from reftrain.train.manifest import TRACKER, Progress, iteration_folder, write_m
 from reftrain.train.state import Piece
 
 
-def _chunk(piece: Piece) -> ChunkStorageMetadata:
+def chunk_of(piece: Piece) -> ChunkStorageMetadata:
     return ChunkStorageMetadata(torch.Size(piece.offsets), piece.values.shape)
 
 
@@ -49,11 +50,16 @@ class _SavePlanner(dcp.DefaultSavePlanner):
             dcp.WriteItem(
                 MetadataIndex(piece.name, piece.offsets),
                 WriteItemType.SHARD,
-                tensor_data=TensorWriteData(_chunk(piece), properties, torch.Size(piece.shape)),
+                tensor_data=TensorWriteData(chunk_of(piece), properties, torch.Size(piece.shape)),
             )
             for piece in self._pieces
         ]
         return replace(super().create_local_plan(), items=items)
+
+    def create_global_plan(self, all_plans: list[dcp.SavePlan]) -> tuple[list[dcp.SavePlan], dcp.Metadata]:
+        # Without torch's check that the pieces fill each tensor: a replayed rank saves only its own.
+        # Loading checks that all it needs is there.
+        return create_default_global_save_plan(all_plans)
 
     def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
         # An array's storage is exactly its own bytes. Handed a view of a shard, the writer would clone it.
@@ -72,7 +78,7 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
             stored = self.metadata.state_dict_metadata.get(piece.name)
             if not isinstance(stored, TensorStorageMetadata) or stored.size != piece.shape:
                 raise ValueError(f"it has no tensor {piece.name} of shape {list(piece.shape)}")
-            reads = create_read_items_for_chunk_list(piece.name, stored, [_chunk(piece)])
+            reads = create_read_items_for_chunk_list(piece.name, stored, [chunk_of(piece)])
             if sum(read.lengths.numel() for read in reads) != piece.values.numel():
                 raise ValueError(f"part of {piece.name} is missing")
             items += reads
@@ -101,14 +107,22 @@ def _first_cause(error: BaseException) -> BaseException:
     return error
 
 
-def load(folder: Path, pieces: Sequence[Piece], group: Group) -> None:
+def open_reader(folder: Path) -> dcp.StorageReader:
     reader = _OneAtATimeReader(folder)
     try:
         reader.read_metadata()
     except Exception as error:
         raise InputError(f"cannot read {folder / '.metadata'}: {error}") from error
+    return reader
+
+
+def _among(group: Group) -> dict[str, Any]:
+    return {"process_group": group.handle, "no_dist": group.handle is None}
+
+
+def load(folder: Path, reader: dcp.StorageReader, pieces: Sequence[Piece], group: Group) -> None:
     try:
-        dcp.load({}, storage_reader=reader, planner=_LoadPlanner(pieces), process_group=group.handle)
+        dcp.load({}, storage_reader=reader, planner=_LoadPlanner(pieces), **_among(group))
     except dcp.CheckpointException as error:
         raise InputError(f"cannot load {folder}: {_first_cause(error)}") from error
 
@@ -148,7 +162,7 @@ class Saver:
         self._group.barrier()
         # Without copy-ahead the writer leaves CUDA alone; everything is on the host already.
         writer = dcp.FileSystemWriter(partial, per_thread_copy_ahead=0)
-        dcp.save({}, storage_writer=writer, planner=planner, process_group=self._group.handle)
+        dcp.save({}, storage_writer=writer, planner=planner, **_among(self._group))
         if self._group.rank == 0:
             write_manifest(partial, self._spec, progress, schedule)
             if folder.exists():
@@ -157,4 +171,5 @@ class Saver:
             partial.rename(folder)
             write_text(root / TRACKER, str(progress.iteration))
             shutil.rmtree(replaced, ignore_errors=True)
+        self._group.barrier()  # so that no rank calls it saved, or stops the job, before it is
         return progress.iteration

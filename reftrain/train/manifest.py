@@ -19,6 +19,7 @@ MANIFEST = "reftrain.json"
 class Progress:
     iteration: int = 0
     optimizer_steps: int = 0
+    scheduled_samples: int = 0  # the schedule's position, which starts again with the optimizer
     consumed_samples: int = 0
     consumed_validation_samples: int = 0
 
@@ -56,7 +57,8 @@ def _attention(model: ModelSpec) -> dict[str, int]:
 
 def _sample_order(spec: Spec) -> dict[str, Any]:
     data = spec.data
-    return {"seed": spec.seed, "seq-length": data.seq_length, "train-samples": data.train_samples}
+    corpus = {"data-path": data.path and Path(data.path).name, "split": ",".join(f"{share:g}" for share in data.split)}
+    return {"seed": spec.seed, "seq-length": data.seq_length, "train-samples": data.train_samples, **corpus}
 
 
 def write_manifest(folder: Path, spec: Spec, progress: Progress, schedule: ScheduleSpec) -> None:
@@ -71,11 +73,20 @@ def write_manifest(folder: Path, spec: Spec, progress: Progress, schedule: Sched
     write_text(folder / MANIFEST, json.dumps(manifest, indent=1) + "\n")
 
 
-def check_save_folder(root: Path) -> None:
-    """A launch script's --save may well be where Megatron keeps the real run."""
-    for folder in sorted(root.glob("iter_" + "[0-9]" * 7)):
+def check_save_folder(spec: Spec, resume: Resume | None) -> list[str]:
+    """A launch script's --save may well be where Megatron keeps the real run. Returns notes."""
+    if spec.checkpoint.save is None:
+        return []
+    root = Path(spec.checkpoint.save)
+    folders = sorted([*root.glob("iter_" + "[0-9]" * 7), *root.glob("release")])
+    for folder in folders:
         if not (folder / MANIFEST).exists():
             raise InputError(f"--save {root} holds {folder.name}, which reftrain did not write: choose another")
+    if folders and read_json_object(folders[-1] / MANIFEST).get("shapes") != _shapes(spec.model):
+        raise InputError(f"--save {root} holds another model's checkpoints: choose another")
+    if not folders or (resume and resume.folder.resolve() == folders[-1].resolve() and resume.progress.iteration):
+        return []
+    return [f"{root} holds checkpoints up to {folders[-1].name}; this run's will replace those of the same name"]
 
 
 def _find(spec: Spec) -> Path | None:
@@ -122,15 +133,13 @@ def plan_resume(spec: Spec) -> Resume | None:
     settings = spec.checkpoint
     if settings.finetune:
         return Resume(folder, Progress(), spec.schedule, moments=False, notes=[])
+    notes = [f"the sample order may differ from the checkpoint's: --{text}" for text in reordered]
+    if not settings.load_optimizer:
+        return Resume(folder, replace(progress, optimizer_steps=0, scheduled_samples=0), spec.schedule, False, notes)
     if settings.schedule_from == "both" and (different := _differences(asdict(schedule), asdict(spec.schedule))):
         raise InputError(
             f"{folder} has another learning-rate schedule: {'; '.join(different)}. "
             "Choose with --override-opt-param-scheduler or --use-checkpoint-opt-param-scheduler"
         )
-    return Resume(
-        folder,
-        progress if settings.load_optimizer else replace(progress, optimizer_steps=0),
-        schedule if settings.schedule_from == "checkpoint" else spec.schedule,
-        moments=settings.load_optimizer,
-        notes=[f"the sample order may differ from the checkpoint's: --{text}" for text in reordered],
-    )
+    schedule = schedule if settings.schedule_from == "checkpoint" else spec.schedule
+    return Resume(folder, progress, schedule, moments=True, notes=notes)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.distributed.checkpoint import StorageReader
 
 from reftrain.config.spec import BLOCK, Spec
 from reftrain.data.samples import Samples, split_corpus
@@ -28,7 +29,7 @@ from reftrain.train import checkpoint, optimizer
 from reftrain.train.events import Listener
 from reftrain.train.manifest import Progress, Resume
 from reftrain.train.schedule import learning_rate
-from reftrain.train.state import state_pieces
+from reftrain.train.state import Piece, state_pieces
 
 
 class Trainer:
@@ -38,7 +39,8 @@ class Trainer:
         with self._phase("build"):
             self._build()
             if resume is None:
-                self._initialize()
+                self._fill_masters()
+                self._publish_weights(overlap=False)
         if resume is not None:
             with self._phase("load"):
                 self._load(resume)
@@ -74,19 +76,25 @@ class Trainer:
                 pad_sent=BLOCK if precision.pad_routing else 1,
                 pad_grouped=BLOCK if precision.fp8 else 1,
             ),
+            fp32_attention=self._fp32_attention(),
         )
 
-    def _initialize(self) -> None:
+    def _fp32_attention(self) -> bool:
+        return self.world.device.type == "cpu"
+
+    def _fill_masters(self) -> None:
         for bucket in self.buckets:
             for slot in bucket.layout.shard_slots():
                 rows, first = bucket.master[slot.rows], slot.first_row
                 for row, values in slot.parameter.initial_rows(self.spec.seed, first, first + len(rows)):
                     rows[row - first :][: len(values)] = torch.from_numpy(values)
-        self._publish_weights(overlap=False)
+
+    def _reader(self, folder: Path, pieces: Sequence[Piece]) -> StorageReader:
+        return checkpoint.open_reader(folder)
 
     def _load(self, resume: Resume) -> None:
         pieces = state_pieces(self.buckets, self.expert_bias, moments=resume.moments)
-        checkpoint.load(resume.folder, pieces, self.world.checkpoint)
+        checkpoint.load(resume.folder, self._reader(resume.folder, pieces), pieces, self.world.checkpoint)
         self.progress, self.schedule = replace(resume.progress), resume.schedule
         self._publish_weights(overlap=False)
 
@@ -99,6 +107,17 @@ class Trainer:
                 bucket.gather.finish()
 
     def run(self) -> None:
+        try:
+            self._train()
+        finally:
+            # Also after an error: the checkpoint being written may be the last good state.
+            self._finish_save(wait=True)
+        for bucket in self.buckets:
+            bucket.gather.finish()
+        for listener in self._listeners:
+            listener.finished(self)
+
+    def _train(self) -> None:
         spec, progress = self.spec, self.progress
 
         def due(interval: int | None) -> bool:
@@ -119,11 +138,6 @@ class Trainer:
         if not stopped:
             self._evaluate("validation", final=True)
             self._evaluate("test", final=True)
-        self._finish_save(wait=True)
-        for bucket in self.buckets:
-            bucket.gather.finish()
-        for listener in self._listeners:
-            listener.finished(self)
 
     def _microbatches(self, part: str, first: int) -> Iterator[Tensor]:
         """This rank's share of the global batch that starts at sample `first`. Ranks take turns."""
@@ -141,9 +155,9 @@ class Trainer:
         share = spec.data.micro_batch / spec.data.global_batch
         totals = torch.zeros(3, dtype=torch.float64, device=self.world.device)  # both losses, squared norm
         counts = None if self.expert_bias is None else torch.zeros_like(self.expert_bias, dtype=torch.int64)
-        batches = list(self._microbatches("train", progress.consumed_samples))
-        for batch in batches:
-            if spec.parallel.overlap_reduce and batch is batches[-1]:
+        last = spec.data.global_batch // (spec.data.micro_batch * spec.parallel.ranks) - 1
+        for index, batch in enumerate(self._microbatches("train", progress.consumed_samples)):
+            if spec.parallel.overlap_reduce and index == last:
                 for bucket in self.buckets:
                     bucket.reduce_when_ready()
             self._accumulate(batch, share, totals, counts)
@@ -153,17 +167,18 @@ class Trainer:
             listener.gradients_ready(self)
 
         totals[2] = optimizer.squared_norm(self.buckets)
-        lm_loss, balance_loss, squared_norm = self.world.everyone.sum(totals).tolist()
+        lm_loss, balance_loss, squared_norm = self.world.everyone.sum_on_host(totals)
         grad_norm = math.sqrt(squared_norm)
         if not math.isfinite(lm_loss + grad_norm):
             raise RunError(
                 f"iteration {progress.iteration + 1}: the loss is {lm_loss} and the gradient norm {grad_norm}; "
                 "stopped before the update"
             )
-        rate = learning_rate(self.schedule, progress.consumed_samples)
+        rate = learning_rate(self.schedule, progress.scheduled_samples)
         progress.iteration += 1
         progress.optimizer_steps += 1
         progress.consumed_samples += spec.data.global_batch
+        progress.scheduled_samples += spec.data.global_batch
         for bucket in self.buckets:
             optimizer.adamw(bucket, spec.optimizer, rate, progress.optimizer_steps, grad_norm)
         if moe and moe.bias_rate and counts is not None and self.expert_bias is not None:
@@ -175,7 +190,7 @@ class Trainer:
             lm_loss=lm_loss,
             balance_loss=balance_loss if moe and moe.balance != "none" else None,
             grad_norm=grad_norm,
-            learning_rate=learning_rate(self.schedule, progress.consumed_samples),
+            learning_rate=learning_rate(self.schedule, progress.scheduled_samples),
         )
 
     def _accumulate(self, batch: Tensor, share: float, totals: Tensor, counts: Tensor | None) -> None:
@@ -209,14 +224,14 @@ class Trainer:
     def _mean_loss(self, part: str, batch_starts: range) -> float:
         losses = [self._forward(batch)[0] for start in batch_starts for batch in self._microbatches(part, start)]
         everyone = self.world.everyone
-        return everyone.sum(torch.stack(losses).double().mean()).item() / everyone.size
+        return everyone.sum_on_host(torch.stack(losses).double().mean()[None])[0] / everyone.size
 
     def _save(self) -> None:
         if (root := self.spec.checkpoint.save) is None:
             return
         self._finish_save(wait=True)
         with self._phase("save"):
-            pieces = state_pieces(self.buckets, self.expert_bias if self.world.rank == 0 else None)
+            pieces = state_pieces(self.buckets, self.expert_bias if self.world.checkpoint.rank == 0 else None)
             self._saver.start(Path(root), pieces, self.progress, self.schedule)
             if not self.spec.checkpoint.asynchronous:
                 self._finish_save(wait=True)

@@ -1,0 +1,83 @@
+"""Compares the predicted bytes at rest with those in Megatron's own functional-test golden files.
+
+    python benchmarks/megatron_goldens.py MEGATRON_CHECKOUT 0.14|0.20
+
+Takes every GPT and MoE case that has an H100 golden file and uses only modelled flags. A case has 8 ranks
+unless it says otherwise. The golden figure is the last rank's `mem-allocated-bytes` at the last step. Needs PyYAML.
+"""
+
+import json
+import statistics
+import sys
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+
+from reftrain.config.flags import Flags
+from reftrain.config.megatron import KINDS, REFUSAL, Version, resolve_megatron
+from reftrain.errors import InputError
+from reftrain.ledger.megatron import predict_stage
+from reftrain.report.table import aligned, mib
+
+RANKS = 8
+GPT2_VOCABULARY = ["--vocab-size", "50257"]  # the cases name a vocabulary file that is not in the checkout
+# These shape only the load, which the golden files do not show.
+LOAD_ONLY = (
+    "ckpt-format",
+    "no-ckpt-fully-parallel-save",
+    "ckpt-fully-parallel-load",
+    "dist-ckpt-optim-fully-reshardable",
+)
+
+
+def flags_of(config: dict[str, Any]) -> Flags:
+    words = []
+    for flag, value in config["MODEL_ARGS"].items():
+        if value is not False and flag.removeprefix("--") not in LOAD_ONLY:
+            words += [flag] if value is True else [flag, str(value)]
+    return Flags(words, GPT2_VOCABULARY if "--vocab-file" in words else [], KINDS, REFUSAL)
+
+
+def compare(golden: Path, version: Version) -> tuple[int, int] | None:
+    """The predicted and the recorded bytes."""
+    values = json.loads(golden.read_text()).get("mem-allocated-bytes", {}).get("values", {})
+    recorded = [int(value) for value in values.values() if value != "nan"]
+    try:
+        config = yaml.safe_load(golden.with_name("model_config.yaml").read_text())
+        flags, overrides = flags_of(config), config.get("MODEL_ENV_VARS", {}).get("MODEL_ARGS", {})
+        spec = resolve_megatron(flags, version, overrides.get("GPUS_PER_NODE", RANKS))
+    except InputError:
+        return None
+    *_, last = predict_stage(spec, len(spec.stages) - 1, flags.on("fp8-param-gather"))
+    return (sum(last.resting.values()), recorded[-1]) if recorded else None
+
+
+def main(checkout: Path, version: Version) -> None:
+    cases = checkout / "tests/functional_tests/test_cases"
+    files = sorted(path for kind in ("gpt", "moe") for path in cases.glob(f"{kind}/*/golden_values_dev_dgx_h100.json"))
+    found = {path.parent.name: pair for path in files if (pair := compare(path, version))}
+    rows = [["Case", "Predicted MiB", "Golden MiB", "Not predicted", "Error"]]
+    for name, (predicted, golden) in found.items():
+        rows.append(
+            [
+                name,
+                *(mib(size, 1) for size in (predicted, golden, golden - predicted)),
+                f"{predicted / golden - 1:+.1%}",
+            ]
+        )
+    print("\n".join(aligned(rows, labels=1)))
+    gaps = [golden - predicted for predicted, golden in found.values()]
+    errors = [predicted / golden - 1 for predicted, golden in found.values()]
+    print(f"\n{len(found)} of {len(files)} files. Least, median and most:")
+    for label, values, show in (
+        ("MiB not predicted", gaps, lambda size: mib(size, 1)),
+        ("error", errors, "{:+.1%}".format),
+    ):
+        print(f"  {label}: {', '.join(show(pick(values)) for pick in (min, statistics.median, max))}")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 3 or sys.argv[2] not in ("0.14", "0.20"):
+        sys.exit(__doc__)
+    main(Path(sys.argv[1]), cast(Version, sys.argv[2]))

@@ -1,0 +1,186 @@
+"""The settings that decide Megatron's own memory. This covers more models than the reference trainer runs."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from reftrain.config import catalog
+from reftrain.config.catalog import COUNT, SWITCH, TEXT, WORDS, choice, each
+from reftrain.config.flags import Flags
+from reftrain.config.resolve import require, require_multiple, vocabulary
+
+Version = Literal["0.14", "0.20"]
+
+_MODELLED = {
+    **each(
+        COUNT,
+        """tensor-model-parallel-size pipeline-model-parallel-size context-parallel-size expert-tensor-parallel-size
+        max-position-embeddings moe-shared-expert-intermediate-size decoder-first-pipeline-num-layers
+        decoder-last-pipeline-num-layers""",
+    ),
+    **each(
+        SWITCH,
+        """add-qkv-bias use-rotary-position-embeddings grad-reduce-in-bf16 account-for-embedding-in-pipeline-split
+        account-for-loss-in-pipeline-split ddp-pad-buckets-for-high-nccl-busbw""",
+    ),
+    "moe-layer-freq": TEXT,
+    "normalization": choice("LayerNorm", "RMSNorm"),
+    "position-embedding-type": choice("learned_absolute", "rope", "none"),
+    "fp8-recipe": choice("mxfp8", "blockwise"),
+}
+
+# These change activations at most, and the prediction does not cover activations.
+_IRRELEVANT = {
+    **each(
+        WORDS,
+        """attention-dropout hidden-dropout recompute-granularity recompute-method recompute-num-layers
+        recompute-modules moe-router-load-balancing-type moe-aux-loss-coeff moe-router-dtype moe-z-loss-coeff
+        moe-input-jitter-eps moe-expert-capacity-factor moe-token-drop-policy rope-scaling-factor rope-type
+        cp-comm-type rampup-batch-size lr-wsd-decay-style lr-wsd-decay-iters lr-wsd-decay-samples decoupled-lr
+        decoupled-min-lr start-weight-decay end-weight-decay exit-duration-in-mins save-retain-interval
+        train-data-path valid-data-path test-data-path data-args-path dataloader-type tiktoken-pattern
+        check-weight-hash-across-dp-replicas-interval""",
+    ),
+    **each(
+        SWITCH,
+        """recompute-activations moe-layer-recompute moe-pad-expert-input-to-capacity moe-shared-expert-overlap
+        moe-router-force-load-balancing apply-query-key-layer-scaling apply-layernorm-1p squared-relu
+        rotary-interleaved use-rope-scaling calculate-per-token-loss ddp-average-in-collective eod-mask-loss
+        reset-position-ids reset-attention-mask exit-signal-handler ckpt-fully-parallel-save no-save-optim""",
+    ),
+}
+
+# Harmless to the reference trainer, but Megatron would allocate for them in ways that are not modelled.
+_UNMODELLED = {"tp-comm-overlap", "ckpt-fully-parallel-load", "no-ckpt-fully-parallel-save", "record", "device"}
+
+KINDS = {name: kind for name, kind in (catalog.KINDS | _MODELLED | _IRRELEVANT).items() if name not in _UNMODELLED}
+REFUSAL = "not modelled, and could change Megatron's memory"
+
+
+@dataclass(frozen=True)
+class MegatronSpec:
+    version: Version
+    # The model
+    hidden: int
+    query_size: int
+    kv_size: int
+    qk_norm_size: int  # 0 without
+    vocab: int
+    positions: int  # 0 unless they are learned
+    tied_head: bool
+    norm_bias: bool
+    linear_bias: bool
+    qkv_bias: bool
+    gated: bool
+    ffn: int
+    moe_layers: tuple[bool, ...]
+    experts: int
+    expert_ffn: int
+    shared_expert_ffn: int
+    grouped_gemm: bool
+    # The layout
+    ranks: int
+    tensor_parallel: int
+    expert_parallel: int
+    expert_tensor_parallel: int
+    stages: tuple[range, ...]  # each pipeline stage's layers
+    sharded_optimizer: bool
+    bucket_elements: int | None
+    bucket_multiple: int
+    # Precision and loading
+    grad_bytes: int
+    recipe: Literal["mxfp8", "blockwise"] | None
+    load_optimizer: bool
+
+
+def resolve_megatron(flags: Flags, version: Version, ranks: int) -> MegatronSpec:
+    for name in catalog.NEUTRAL.keys() - _MODELLED.keys() - _IRRELEVANT.keys():
+        flags.get(name)
+    flags.need("bf16", "only bf16 training, with or without FP8, is modelled")
+    recipe = flags.need("fp8-recipe", "delayed scaling is not modelled") if flags.get("fp8-format") else None
+    require(recipe or not flags.has("fp8-param-gather"), "--fp8-param-gather needs --fp8-format")
+    require(
+        recipe == "mxfp8" or not flags.has("reuse-grad-buf-for-mxfp8-param-ag"),
+        "--reuse-grad-buf-for-mxfp8-param-ag is modelled only with --fp8-recipe mxfp8",
+    )
+
+    tensor, pipeline, context, expert = (
+        flags.get(f"{kind}-parallel-size", 1) for kind in ("tensor-model", "pipeline-model", "context", "expert-model")
+    )
+    expert_tensor = flags.get("expert-tensor-parallel-size", tensor)
+    require_multiple("--ranks", ranks, "the tensor x pipeline x context parallel size", tensor * pipeline * context)
+    require_multiple("--ranks", ranks, "the expert x pipeline parallel size", expert * expert_tensor * pipeline)
+    layers, hidden, heads = flags.need("num-layers"), flags.need("hidden-size"), flags.need("num-attention-heads")
+    kv_groups = flags.get("num-query-groups", 1) if flags.on("group-query-attention") else heads
+    require_multiple("--num-query-groups", kv_groups, "--tensor-model-parallel-size", tensor)
+    head_dim, experts = flags.get("kv-channels", hidden // heads), flags.get("num-experts", 0)
+    require_multiple("--num-experts", experts, "--expert-model-parallel-size", expert)
+
+    gated, linear_bias = flags.on("swiglu"), not flags.on("disable-bias-linear")
+    ffn = flags.get("ffn-hidden-size", hidden * 8 // 3 // 64 * 64 if gated else 4 * hidden)
+    tokens = vocabulary(flags, null_tokenizer_adds=1 if version == "0.14" else 0)
+    learned = flags.get("position-embedding-type", "learned_absolute") == "learned_absolute"
+    learned = learned and not flags.on("use-rotary-position-embeddings")
+    bucket_elements = flags.get("ddp-bucket-size", max(40, ranks // (tensor * pipeline * context)) * 1_000_000)
+    return MegatronSpec(
+        version=version,
+        hidden=hidden,
+        query_size=heads * head_dim,
+        kv_size=kv_groups * head_dim,
+        qk_norm_size=head_dim if flags.on("qk-layernorm") else 0,
+        vocab=tokens + -tokens % (flags.get("make-vocab-size-divisible-by", 128) * tensor),
+        positions=flags.need("max-position-embeddings") if learned else 0,
+        tied_head=not flags.on("untie-embeddings-and-output-weights"),
+        norm_bias=flags.get("normalization", "LayerNorm") == "LayerNorm",
+        linear_bias=linear_bias,
+        qkv_bias=linear_bias or flags.on("add-qkv-bias"),
+        gated=gated,
+        ffn=ffn,
+        moe_layers=_moe_layers(flags.get("moe-layer-freq", "1"), layers) if experts else (False,) * layers,
+        experts=experts,
+        expert_ffn=flags.get("moe-ffn-hidden-size", ffn),
+        shared_expert_ffn=flags.get("moe-shared-expert-intermediate-size", 0),
+        grouped_gemm=flags.on("moe-grouped-gemm"),
+        ranks=ranks,
+        tensor_parallel=tensor,
+        expert_parallel=expert,
+        expert_tensor_parallel=expert_tensor,
+        stages=_stages(flags, layers, pipeline),
+        sharded_optimizer=flags.on("use-distributed-optimizer"),
+        bucket_elements=bucket_elements if flags.on("overlap-grad-reduce") else None,
+        bucket_multiple=2**16 if flags.on("ddp-pad-buckets-for-high-nccl-busbw") else 128,
+        grad_bytes=2 if flags.on("grad-reduce-in-bf16") else 4,
+        recipe=recipe,
+        load_optimizer=not (flags.on("no-load-optim") or flags.on("finetune")),
+    )
+
+
+def _moe_layers(pattern: str, layers: int) -> tuple[bool, ...]:
+    """Every Nth layer, or a list such as `([0]*3+[1]*58)`."""
+    if re.fullmatch(r"[1-9]\d*", pattern):
+        return tuple(layer % int(pattern) == 0 for layer in range(layers))
+    text, run = re.sub(r"[\s,]", "", pattern), r"\[([01]*)\]"
+    # Each rule rewrites an innermost operation, in Python's order of precedence.
+    for _ in range(len(text)):
+        text = re.sub(rf"\({run}\)", r"[\1]", text)
+        text = re.sub(rf"{run}\*(\d{{1,4}})(?!\d)", lambda m: f"[{(m[1] * int(m[2]))[: layers + 1]}]", text)
+        text = re.sub(rf"{run}\+{run}(?!\*)", r"[\1\2]", text)
+    found = re.fullmatch(run, text)
+    require(found and len(found[1]) == layers, f"--moe-layer-freq {pattern} is not a pattern of {layers} layers")
+    return tuple(digit == "1" for digit in text[1:-1])
+
+
+def _stages(flags: Flags, layers: int, pipeline: int) -> tuple[range, ...]:
+    if pipeline == 1:
+        return (range(layers),)
+    ends = [flags.get(f"decoder-{end}-pipeline-num-layers") for end in ("first", "last")]
+    extras = [int(flags.on(f"account-for-{what}-in-pipeline-split")) for what in ("embedding", "loss")]
+    rest, sharing = layers + sum(extras) - sum(filter(None, ends)), pipeline - sum(map(bool, ends))
+    require(
+        rest >= 0 and (rest % sharing if sharing else rest) == 0,
+        f"--num-layers ({layers}) does not divide among {pipeline} pipeline stages",
+    )
+    each_stage = rest // max(sharing, 1)
+    first, last = (end or each_stage - extra for end, extra in zip(ends, extras, strict=True))
+    starts = [0, *(first + stage * each_stage for stage in range(pipeline - 1))]
+    return tuple(range(start, stop) for start, stop in zip(starts, [*starts[1:], starts[-1] + last], strict=True))

@@ -1,0 +1,1 @@
+"""Expected bytes, from the settings alone. Imports no torch, and nothing of the trainer."""

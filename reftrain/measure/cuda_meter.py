@@ -1,0 +1,94 @@
+"""The meter for GPUs."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from reftrain.measure.meter import largest_by_line, origin_of
+from reftrain.record import Allocation
+
+Event = Mapping[str, Any]
+
+
+class CudaMeter:
+    """Requested bytes, not allocated ones: the allocator's rounding depends on its history."""
+
+    description = "CUDA requested bytes"
+
+    def __init__(self, *, history: bool) -> None:
+        self._history = history
+        self._events_before = 0
+
+    def _statistic(self, name: str, which: str) -> int:
+        return int(torch.cuda.memory_stats_as_nested_dict()[name]["all"][which])
+
+    def _events(self) -> list[Event]:
+        events: list[Event] = torch.cuda.memory._snapshot()["device_traces"][torch.cuda.current_device()]
+        return events
+
+    def current(self) -> int:
+        return self._statistic("requested_bytes", "current")
+
+    def peak(self) -> int:
+        return self._statistic("requested_bytes", "peak")
+
+    def reset_peak(self) -> None:
+        torch.cuda.reset_peak_memory_stats()
+
+    def alive_at_peak(self) -> list[Allocation]:
+        """Since the last call. Needs the allocator's history."""
+        if not self._history:
+            return []
+        events = self._events()
+        alive = alive_at_peak(events, self._events_before)
+        self._events_before = len(events)
+        stacks = ((((frame["filename"], frame["line"]) for frame in event["frames"]), event["size"]) for event in alive)
+        return largest_by_line((origin_of(stack), size) for stack, size in stacks)
+
+    def reserved(self) -> int:
+        return self._statistic("reserved_bytes", "peak")
+
+    def process_bytes(self) -> int | None:
+        """None in containers whose process ids are not the driver's."""
+        import pynvml
+
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            uuid = torch.cuda.get_device_properties(torch.cuda.current_device()).uuid
+            for process in pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")):
+                if process.pid == os.getpid() and process.usedGpuMemory is not None:
+                    return int(process.usedGpuMemory)
+        return None
+
+    def release_workspaces(self) -> int:
+        before = self.current()
+        torch._C._cuda_clearCublasWorkspaces()
+        return before - self.current()
+
+
+def alive_at_peak(events: Sequence[Event], start: int) -> Iterable[Event]:
+    """Replay the allocator's history to its highest point from event `start` on."""
+    signs = {"alloc": 1, "free_completed": -1}
+    totals = list(accumulate((signs.get(event["action"], 0) * event["size"] for event in events[start:]), initial=0))
+    alive = {}
+    for event in events[: start + totals.index(max(totals))]:
+        if event["action"] == "alloc":
+            alive[event["addr"]] = event
+        elif event["action"] == "free_completed":
+            alive.pop(event["addr"], None)
+    return alive.values()
+
+
+@contextmanager
+def recording_history(snapshot: Path) -> Iterator[None]:
+    """Leaves a file for pytorch.org/memory_viz, also when the run breaks."""
+    torch.cuda.memory._record_memory_history(context="alloc", stacks="python", max_entries=1_000_000)
+    try:
+        yield
+    finally:
+        torch.cuda.memory._dump_snapshot(str(snapshot))

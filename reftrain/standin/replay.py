@@ -1,0 +1,54 @@
+"""One rank for real, on one device, with stand-in peers and a real checkpoint of its own shard."""
+
+import tempfile
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from reftrain.config.spec import CheckpointSpec, Spec
+from reftrain.errors import RunError
+from reftrain.harness.ranks import run_ranks
+from reftrain.harness.start import check_host_memory
+from reftrain.measure.phases import measuring
+from reftrain.measure.recorder import memory_record
+from reftrain.parallel.world import device_type, set_numerics
+from reftrain.record import Record, read_record, write_record
+from reftrain.standin.arms import RESUME_AT, shortened
+from reftrain.standin.peers import MirrorPeers, world_of_one
+from reftrain.train.manifest import plan_resume
+from reftrain.train.trainer import Trainer
+
+
+def _replay_rank(spec: Spec, rank: int, record: Path, rendezvous: str) -> None:
+    warnings.filterwarnings("ignore", "torch.distributed is")
+    set_numerics(spec.deterministic)
+    world = world_of_one(spec, rank, torch.device(device_type(spec.device)), partial(MirrorPeers, None))
+    try:
+        with measuring(spec, world) as memory:
+            trainer = Trainer(spec, world, plan_resume(spec), [memory])
+            trainer.run()
+    except torch.OutOfMemoryError as error:
+        raise RunError(f"one rank does not fit on this device: {error}") from error
+    write_record(memory_record(trainer, memory, "measured"), record)
+
+
+def replay(arms: Mapping[str, tuple[Spec, bool]], rank: int) -> dict[str, Record]:
+    """Each (spec, resumed) in a fresh process. One short run first saves the checkpoint, in the temporary folder."""
+    with tempfile.TemporaryDirectory(prefix="reftrain-replay-") as folder:
+
+        def run(spec: Spec) -> Record:
+            record = Path(folder, "record.json")
+            run_ranks(partial(_replay_rank, spec, rank, record), 1)
+            return read_record(record)
+
+        first = shortened(next(iter(arms.values()))[0])
+        check_host_memory(first, ranks=1)
+        run(replace(first, checkpoint=CheckpointSpec(save=folder), exit_interval=RESUME_AT))
+        return {
+            name: run(replace(shortened(spec), checkpoint=CheckpointSpec(load=folder if resumed else None)))
+            for name, (spec, resumed) in arms.items()
+        }
