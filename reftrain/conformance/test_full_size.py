@@ -28,7 +28,7 @@ ROWS = [
 @cache
 def traced(arm: Arm) -> Record:
     removed = [word for flag in (*GATHER["reuse"], *OVERLAP) for word in ("--without", flag)]
-    spec = read_job([str(GB200), *removed, *arm.flags], environment={}).spec
+    spec = read_job([str(GB200), *removed, *arm.flags, "--eval-iters", "0"], environment={}).spec
     return trace(spec, fullest_rank(spec), resumed=arm.resumed)
 
 

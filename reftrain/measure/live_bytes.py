@@ -45,6 +45,9 @@ class LiveBytesMeter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        # A view allocates nothing. Gloo takes views of its own scratch space, which dies when its thread pleases.
+        if func.is_view and func is not torch.ops.aten.lift_fresh.default:
+            return result
         for output in result if isinstance(result, tuple | list) else (result,):
             if isinstance(output, torch.Tensor):
                 self._count(output.untyped_storage())

@@ -1,5 +1,6 @@
 """The collectives that the trainer uses. All but all-to-all work in place."""
 
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -29,10 +30,15 @@ def _returned(*tensors: Any) -> Iterator[None]:
 
     Waiting for that makes temporaries die at the same point of every run, and so makes peaks repeatable.
     """
-    holders = [(tensor, tensor._use_count()) for tensor in tensors if tensor.is_cpu]
+
+    def holders() -> int:
+        # From C++ and from Python: the thread drops the second kind later, once it gets the GIL.
+        return sum(tensor._use_count() + sys.getrefcount(tensor) for tensor in tensors if tensor.is_cpu)
+
+    before = holders()
     yield
     deadline = time.monotonic() + 5
-    while any(tensor._use_count() > before for tensor, before in holders) and time.monotonic() < deadline:
+    while holders() > before and time.monotonic() < deadline:
         time.sleep(1e-5)
 
 

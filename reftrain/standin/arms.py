@@ -4,12 +4,8 @@ from dataclasses import replace
 
 from reftrain.config.spec import CheckpointSpec, Spec
 
-# A resumed arm loads the first step's checkpoint, so both kinds run the second and third.
-STEPS = 3
-RESUME_AT = 1
 
-
-def shortened(spec: Spec) -> Spec:
+def shortened(spec: Spec, steps: int) -> Spec:
     """A few steps on the built-in corpus, and an evaluation if the job has any.
 
     Every microbatch after the first needs the same memory, so two stand for any number.
@@ -20,8 +16,8 @@ def shortened(spec: Spec) -> Spec:
         path=None,
         split=(0.9, 0.1, 0.0),
         global_batch=global_batch,
-        train_samples=STEPS * global_batch,
-        eval_interval=STEPS + 1,
+        train_samples=steps * global_batch,
+        eval_interval=steps + 1,
         eval_iters=min(spec.data.eval_iters, 1),
     )
     return replace(spec, data=data, checkpoint=CheckpointSpec(), exit_interval=None)

@@ -17,10 +17,13 @@ from reftrain.measure.phases import measuring
 from reftrain.measure.recorder import memory_record
 from reftrain.parallel.world import device_type, set_numerics
 from reftrain.record import Record, read_record, write_record
-from reftrain.standin.arms import RESUME_AT, shortened
+from reftrain.standin.arms import shortened
 from reftrain.standin.peers import MirrorPeers, world_of_one
 from reftrain.train.manifest import plan_resume
 from reftrain.train.trainer import Trainer
+
+# A resumed arm loads the first step's checkpoint, and so still has a first step and a steady one.
+_STEPS = 3
 
 
 def _replay_rank(spec: Spec, rank: int, record: Path, rendezvous: str) -> None:
@@ -45,10 +48,10 @@ def replay(arms: Mapping[str, tuple[Spec, bool]], rank: int) -> dict[str, Record
             run_ranks(partial(_replay_rank, spec, rank, record), 1)
             return read_record(record)
 
-        first = shortened(next(iter(arms.values()))[0])
+        first = shortened(next(iter(arms.values()))[0], _STEPS)
         check_host_memory(first, ranks=1)
-        run(replace(first, checkpoint=CheckpointSpec(save=folder), exit_interval=RESUME_AT))
+        run(replace(first, checkpoint=CheckpointSpec(save=folder), exit_interval=1))
         return {
-            name: run(replace(shortened(spec), checkpoint=CheckpointSpec(load=folder if resumed else None)))
+            name: run(replace(shortened(spec, _STEPS), checkpoint=CheckpointSpec(load=folder if resumed else None)))
             for name, (spec, resumed) in arms.items()
         }

@@ -16,7 +16,7 @@ from reftrain.measure.live_bytes import LiveBytesMeter
 from reftrain.measure.phases import PhaseMemory
 from reftrain.measure.recorder import memory_record
 from reftrain.record import Record
-from reftrain.standin.arms import RESUME_AT, shortened
+from reftrain.standin.arms import shortened
 from reftrain.standin.peers import BalancedPeers, balanced_rows, world_of_one
 from reftrain.train.checkpoint import chunk_of
 from reftrain.train.manifest import Progress, Resume
@@ -57,12 +57,12 @@ class _TracedTrainer(Trainer):
 
 
 def trace(spec: Spec, rank: int, *, resumed: bool) -> Record:
-    """One rank's memory in build, load, first step, steady steps and evaluation, with balanced routing."""
-    spec = shortened(replace(spec, precision=replace(spec.precision, backend="torch")))
+    """One rank's memory in build, load, a first step, a steady step and evaluation, with balanced routing."""
+    spec = shortened(replace(spec, precision=replace(spec.precision, backend="torch")), steps=2)
     rows = balanced_rows(spec)
     world = world_of_one(spec, rank, torch.device("cpu"), lambda place, size: BalancedPeers(None, place, size, rows))
-    progress = Progress(iteration=RESUME_AT)
-    resume = Resume(Path(), progress, spec.schedule, moments=True, notes=[]) if resumed else None
+    # With no values, a checkpoint from before the first step is as good as any.
+    resume = Resume(Path(), Progress(), spec.schedule, moments=True, notes=[]) if resumed else None
     with FakeTensorMode(), LiveBytesMeter() as meter, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is")
         memory = PhaseMemory(meter)
