@@ -37,7 +37,7 @@ def resume(refusal, saved):
         ("--num-layers 1", "[2, 8] there and [1, 8] here"),
         ("--without moe-router-enable-expert-bias", "expert_bias"),
         ("--lr 0.1", "--override-opt-param-scheduler"),
-        ("--ckpt-step 5", "iter_0000005 does not exist"),
+        ("--ckpt-step 3", "iter_0000003 does not exist"),
         ("--load /nowhere", "no checkpoint there"),
     ],
 )
@@ -47,17 +47,17 @@ def test_checkpoint_that_does_not_fit(resume, flags, message):
 
 @pytest.mark.parametrize("name", ["__2_0.distcp", ".metadata", "reftrain.json"])
 def test_truncated_file_is_named(resume, saved, name):
-    path = saved / "iter_0000006" / name
+    path = saved / "iter_0000005" / name
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     assert name in resume()
 
 
 def test_later_format_is_refused(resume, saved):
-    (saved / "iter_0000006/reftrain.json").write_text('{"format": 2}')
+    (saved / "iter_0000005/reftrain.json").write_text('{"format": 2}')
     assert "checkpoint format 2" in resume()
 
 
-@pytest.mark.parametrize("name", ["iter_0000006", "release"])
+@pytest.mark.parametrize("name", ["iter_0000005", "release"])
 def test_another_trainers_checkpoints_are_never_overwritten(resume, tmp_path, name):
     (tmp_path / "megatron" / name).mkdir(parents=True)
     assert "reftrain did not write" in resume("--save", tmp_path / "megatron")

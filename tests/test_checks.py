@@ -26,8 +26,8 @@ def changed(items, index, **fields):
 
 DOCTORED = {
     "step 3: lm_loss": lambda r: {"steps": changed(r.steps, 2, lm_loss=math.nextafter(r.steps[2].lm_loss, 9))},
-    "step 6: grad_norm": lambda r: {"steps": changed(r.steps, 5, grad_norm=0.0)},
-    "it ran steps [1, 2, 3, 4, 5]": lambda r: {"steps": r.steps[:-1]},
+    "step 5: grad_norm": lambda r: {"steps": changed(r.steps, 4, grad_norm=0.0)},
+    "it ran steps [1, 2, 3, 4]": lambda r: {"steps": r.steps[:-1]},
     "validation loss at step 3": lambda r: {"evaluations": r.evaluations[1:]},
     "final state: master.head": lambda r: {
         "states": changed(r.states, -1, tensors=r.states[-1].tensors | {"master.head": "0"})
@@ -70,7 +70,7 @@ def test_a_flag_that_saves_nothing_fails(matrix):
     assert memory.gather_costs_no_memory(matrix[BASELINE], matrix[BASELINE]).passed
     problems = memory.gather_saves_in_full(matrix[BASELINE], matrix[BASELINE]).problems
     assert "saves 0 bytes at rest" in problems[0]
-    assert "above the limit" in problems[6]
+    assert "above the limit" in problems[5]
 
 
 def test_the_ledger_can_disagree(matrix):

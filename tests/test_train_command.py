@@ -48,7 +48,7 @@ def test_log_record_and_tensorboard_agree(trained):
     assert board["lm loss"] == board["lm loss vs samples"] == pytest.approx(losses, rel=1e-6)
     assert board["learning-rate"] == pytest.approx([step["learning_rate"] for step in record["steps"]])
     assert board["mem-max-allocated-bytes"][-1] == record["ranks"][1]["peak_bytes"]
-    assert len(board["lm loss validation"]) == len(record["evaluations"]) == 3
+    assert len(board["lm loss validation"]) == len(record["evaluations"]) == 2
     assert log.count("--transformer-impl") == 1
     assert "\x1b" not in log
 

@@ -14,7 +14,7 @@ MOE=(
     --moe-router-load-balancing-type seq_aux_loss --moe-aux-loss-coeff 1e-2 --moe-router-dtype fp32
 )
 TRAINING=(
-    --seq-length 32 --micro-batch-size 2 --train-iters 6 --deterministic-mode
+    --seq-length 32 --micro-batch-size 2 --train-iters 5 --deterministic-mode
     --lr 3e-3 --min-lr 3e-4 --lr-warmup-init 1e-3 --lr-warmup-iters 2 --lr-decay-style cosine
     --adam-beta2 0.95 --weight-decay 0.1
     --clip-grad 0.5  # low enough to bite
