@@ -50,13 +50,15 @@ def compare(golden: Path, version: Version) -> tuple[int, int] | None:
     except InputError:
         return None
     *_, last = predict_stage(spec, len(spec.stages) - 1, flags.on("fp8-param-gather"))
-    return (sum(last.resting.values()), recorded[-1]) if recorded else None
+    return (sum(last.resting.values()) + last.dummy_gradients, recorded[-1]) if recorded else None
 
 
 def main(checkout: Path, version: Version) -> None:
     cases = checkout / "tests/functional_tests/test_cases"
     files = sorted(path for kind in ("gpt", "moe") for path in cases.glob(f"{kind}/*/golden_values_dev_dgx_h100.json"))
     found = {path.parent.name: pair for path in files if (pair := compare(path, version))}
+    if not found:
+        sys.exit(f"no golden files that can be predicted under {cases}")
     rows = [["Case", "Predicted MiB", "Golden MiB", "Not predicted", "Error"]]
     for name, (predicted, golden) in found.items():
         rows.append(

@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 
+from rich.console import Console
+from rich.progress import track
+
 from reftrain.config import megatron as megatron_flags
 from reftrain.config.flags import Flags
 from reftrain.config.launch import Launch
 from reftrain.config.megatron import Version, resolve_megatron
-from reftrain.config.resolve import resolve
+from reftrain.config.resolve import require, resolve
 from reftrain.config.spec import Spec
 from reftrain.ledger import megatron, reference
 from reftrain.ledger.explanation import ARMS, Arm, Explanation
@@ -16,6 +19,8 @@ from reftrain.standin.arms import with_gather
 # Where the job's files are does not matter here, and the script's paths may not be known.
 _NO_FILES = "--without save --without load --without tensorboard-dir --mock-data"
 _NO_FP8 = "Gather has nothing to save: the job does not use FP8."
+_NOT_SHARDED = "Gather cannot be turned on: it needs --use-distributed-optimizer."
+_LIMITS = {"ranks": 2**18, "num-layers": 1024, "num-experts": 4096}
 
 
 def _mib(size: float) -> str:
@@ -27,6 +32,9 @@ def _ranks(flags: Flags, launch: Launch) -> int:
     if not (ranks := flags.get("ranks")):
         per_node = launch.count("nproc-per-node")
         ranks = per_node * (launch.count("nnodes") or 1) if per_node else flags.need("ranks", "the script does not say")
+    for name, most in _LIMITS.items():
+        size = ranks if name == "ranks" else flags.get(name, 0)
+        require(size <= most, f"--{name} ({size:,}) is above the {most:,} that explain handles")
     return int(ranks)
 
 
@@ -34,64 +42,84 @@ def explain_megatron(launch: Launch, arguments: Sequence[str], version: Version)
     flags = Flags(launch.flags, arguments, megatron_flags.KINDS, megatron_flags.REFUSAL)
     spec = resolve_megatron(flags, version, _ranks(flags, launch))
     predictions = {gather: megatron.predict(spec, gather) for gather in (False, True)}
-    arms = {
-        name: Arm(
-            predictions[gather].rank, predictions[gather].resting, predictions[gather].loading if resumed else None
-        )
-        for name, (resumed, gather) in ARMS.items()
-    }
+    arms = {}
+    for name, (resumed, gather) in ARMS.items():
+        one = predictions[gather]
+        arms[name] = Arm(one.rank, one.resting, one.loading if resumed else None, library_bytes=one.dummy_gradients)
     off, on = arms["resume-off"], arms["resume-on"]
-    notes = ["Activations and the libraries' workspaces are not included."]
-    if on.loading is None:
+    figures, notes = {"resident_bytes": "predicted"}, ["Activations and cuBLAS's workspaces are not included."]
+    if on.load_peak_bytes is None:
         notes.append("The load's peak is not predicted under tensor or pipeline parallelism.")
-    if spec.recipe == "mxfp8":
-        notes.append("Gather includes --reuse-grad-buf-for-mxfp8-param-ag, without which Megatron cannot gather MXFP8.")
-    if not megatron.can_gather(spec):
-        verdict = "Gather cannot be turned on: it needs --use-distributed-optimizer." if spec.recipe else _NO_FP8
     else:
-        verdict = _megatron_verdict(off, on, predictions[True].quantized_elements)
-    figures = dict.fromkeys(("resident_bytes", "load_peak_bytes"), "predicted")
+        figures["load_peak_bytes"] = "predicted"
+        if (room := on.load_peak_bytes - on.resident_bytes) > 0:
+            notes.append(f"With gather, the load sets the run's peak unless they take more than {_mib(room)}.")
+    if not megatron.can_gather(spec):
+        verdict = _NOT_SHARDED if spec.recipe else _NO_FP8
+    else:
+        verdict = _at_rest(off, on, predictions[True].quantized_elements) + _on_resume(off, on)
+        if spec.recipe == "mxfp8":
+            notes.append("Gather includes --reuse-grad-buf-for-mxfp8-param-ag, which Megatron needs for MXFP8.")
     return Explanation(f"megatron-{version}", spec.ranks, figures, arms, verdict, launch.notes + notes)
 
 
-def _megatron_verdict(off: Arm, on: Arm, quantized: int) -> str:
-    saved, twice = off.resident_bytes - on.resident_bytes, on.resident["bf16 weights, a second time"]
-    sentence = f"At rest, gather {'saves' if saved > 0 else 'costs'} {_mib(saved)} a rank: it drops "
-    sentence += f"{_mib(2 * quantized)} of bf16 weights"
+def _at_rest(off: Arm, on: Arm, quantized: int) -> str:
+    saved = off.resident_bytes - on.resident_bytes
+    clause = f"At rest, gather {'saves' if saved > 0 else 'costs'} {_mib(saved)} a rank: it drops "
+    clause += f"{_mib(2 * quantized)} of bf16 weights"
     if (dropped := off.resident["FP8 weights"] - on.resident["FP8 weights"]) > 0:
-        sentence += f" and, between steps, {_mib(dropped)} of FP8 weights in their second orientation"
-    if twice:
-        sentence += f", but holds {_mib(twice)} of unquantized weights twice"
-    if on.load_peak_bytes is None or off.load_peak_bytes is None:
-        return f"{sentence}."
-    cost = on.load_peak_bytes - off.load_peak_bytes
+        clause += f" and, between steps, {_mib(dropped)} of FP8 weights in their second orientation"
+    if twice := on.resident["bf16 weights, a second time"]:
+        clause += f", but holds {_mib(twice)} of unquantized weights twice"
+    return clause
+
+
+def _on_resume(off: Arm, on: Arm) -> str:
+    if on.loading is None:
+        return "."
+    if (cost := sum(on.highest().values()) - sum(off.highest().values())) <= 0:
+        return "; on resume it still pays, because the load stays below what gather off holds anyway."
+    if on.resident_bytes >= sum(on.loading.values()):
+        return "; resuming changes nothing, because the load stays below that."
+    also = " too" if on.resident["bf16 weights, a second time"] else ""
     return (
-        f"{sentence}; on resume it does not pay, and raises the load's peak by {_mib(cost)}, "
-        "because every FP8 weight is held alongside its dequantized copy."
+        f"; on resume it does not pay, and peaks {_mib(cost)} higher, because while loading every FP8 weight is held "
+        f"twice{also}, quantized and dequantized."
     )
 
 
 def explain_reference(launch: Launch, arguments: Sequence[str], *, replayed: bool) -> Explanation:
-    flags = Flags(launch.flags, [*arguments, *_NO_FILES.split()])
-    spec = resolve(flags, _ranks(flags, launch))
-    rank = reference.fullest_rank(spec)
-    specs = {name: (with_gather(spec, gather), resumed) for name, (resumed, gather) in ARMS.items()}
+    given, notes = Flags(launch.flags, arguments), list(launch.notes)
+    ranks, overrides = _ranks(given, launch), _NO_FILES.split()
+    if given.get("global-batch-size", 0) % (step := ranks * given.need("micro-batch-size")):
+        overrides += ["--global-batch-size", str(step)]
+        notes.append(f"--global-batch-size does not divide among {ranks:,} ranks, so each gets one microbatch.")
+    spec = resolve(Flags(launch.flags, [*arguments, *overrides]), ranks)
+    can_gather, rank = given.on("use-distributed-optimizer"), reference.fullest_rank(spec)
+    specs = {name: (with_gather(spec, gather and can_gather), resumed) for name, (resumed, gather) in ARMS.items()}
+    distinct = list(dict.fromkeys(specs.values()))
     if replayed:
         from reftrain.standin.replay import replay
 
-        records = replay(specs, rank)
-        facts = records["scratch-on"].environment
-        how = f"measured on {facts['device']}, as {facts['memory']}, with stand-in peers"
+        runs = replay(distinct, rank)
     else:
         from reftrain.standin.trace import trace
 
-        records = {name: trace(arm_spec, rank, resumed=resumed) for name, (arm_spec, resumed) in specs.items()}
-        how = "traced on fake tensors, with balanced routing"
-    arms = {name: _reference_arm(specs[name][0], rank, records[name]) for name in ARMS}
-    notes = ["MXFP8 products are emulated: the peak includes their dequantized operands."] if spec.precision.fp8 else []
-    figures = {"resident_bytes": "predicted", "load_peak_bytes": how, "peak_bytes": how}
-    verdict = _reference_verdict(arms) if spec.precision.fp8 else _NO_FP8
-    return Explanation("reftrain", spec.parallel.ranks, figures, arms, verdict, launch.notes + notes)
+        runs = (trace(arm_spec, rank, resumed=resumed) for arm_spec, resumed in distinct)
+    console = Console(stderr=True)
+    shown = track(runs, "arms", len(distinct), console=console, transient=True, disable=not console.is_terminal)
+    records = dict(zip(distinct, shown, strict=True))
+
+    arms = {name: _reference_arm(arm[0], rank, records[arm]) for name, arm in specs.items()}
+    facts = records[distinct[0]].environment
+    how = "traced on fake tensors, with balanced routing"
+    if replayed:
+        how = f"measured on {facts['device']}, as {facts['memory']}, with stand-in peers"
+    figures, verdict = {"resident_bytes": "predicted", "load_peak_bytes": how, "peak_bytes": how}, _NO_FP8
+    if spec.precision.fp8:
+        verdict = _reference_verdict(arms) if can_gather else _NOT_SHARDED
+        notes.append("MXFP8 products are emulated: the peak includes their dequantized operands.")
+    return Explanation("reftrain", ranks, figures, arms, verdict, notes)
 
 
 def _reference_arm(spec: Spec, rank: int, record: Record) -> Arm:

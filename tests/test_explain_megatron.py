@@ -45,6 +45,19 @@ def test_the_recorded_peaks(explain, source):
     # Workspaces are in both recorded figures, and not in ours.
     off, on = mib(found, "resident_bytes", "scratch")
     assert off - on == pytest.approx(2336.761 - 2033.728, abs=0.1)
+    # The head, QKV, fc1, and one shape that fc2 and the projection share.
+    assert found["arms"]["scratch-on"]["library_bytes"] == 2 * 1024 * (6464 + 1536 + 2048 + 1024)
+
+
+def test_a_load_that_stays_below_rest_does_not_count_against_gather(explain):
+    for flag in ("--finetune", "--no-save-optim"):
+        assert "on resume it still pays" in explain(GB200, flag)["verdict"]
+
+
+def test_without_expert_parallelism_the_old_version_shards_experts_like_the_rest(explain):
+    flags = "--expert-model-parallel-size 1 --tensor-model-parallel-size 2 --expert-tensor-parallel-size 1"
+    old, new = (explain(GB200, flags, version)["arms"]["scratch-off"]["resident_bytes"] for version in ("0.14", "0.20"))
+    assert old - new == pytest.approx(12 * 6144 * MIB * (1 / 2 - 1 / 4), abs=MIB)
 
 
 def test_later_version_holds_weights_once_and_concatenates_only_them(explain):
@@ -87,9 +100,16 @@ def test_tensor_and_pipeline_parallelism(explain, gpt2):
     layer = (12 * 768**2 + 7 * 768) // 2 + 6 * 768
     assert found["arms"]["resume-off"]["resident_bytes"] == 18 * (25129 * 768 + 1024 * 768 + 6 * layer)
     assert found["arms"]["resume-off"]["load_peak_bytes"] is None
+    even, interleaved = (
+        explain(gpt2, f"--pipeline-model-parallel-size 2 {more}")
+        for more in ("", "--num-layers-per-virtual-pipeline-stage 3")
+    )
+    assert interleaved["arms"] == even["arms"]
 
 
-@pytest.mark.parametrize(("pattern", "layers"), [("2", 4), ("([0]*3+[1]*5)", 5), ("[1,0]*2+([0]+[1])*2", 4)])
+@pytest.mark.parametrize(
+    ("pattern", "layers"), [("2", 4), ("4*[0,1]", 4), ("([0]*3+[1]*5)", 5), ("[1,0]*2+([0]+[1])*2", 4)]
+)
 def test_some_layers_dense(explain, pattern, layers):
     def gradients(flags):
         return explain(GB200, f"--ffn-hidden-size 2048 {flags}")["arms"]["scratch-off"]["resident_terms"]["gradients"]
@@ -111,6 +131,11 @@ def test_some_layers_dense(explain, pattern, layers):
         ("--moe-layer-freq [1]*3", "not a pattern of 8 layers"),
         ("--ranks 6", "--ranks (6)"),
         ("--ranks 12 --pipeline-model-parallel-size 3", "does not divide"),
+        ("--transformer-impl local", "cannot do FP8"),
+        ("--hidden-size 8", "too small"),
+        ("--num-attention-heads 7", "--num-attention-heads (7)"),
+        ("--without disable-bias-linear", "--moe-grouped-gemm needs"),
+        ("--ranks 100000000", "that explain handles"),
         ("--replay", "only the reference trainer"),
     ],
 )

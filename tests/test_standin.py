@@ -68,10 +68,15 @@ def test_explain_traced_and_replayed(capsys):
 
 
 def test_explain_as_text(capsys):
-    assert main(["explain", str(SCENARIO), "--expert-model-parallel-size", "2"]) == 0
+    assert main(["explain", str(SCENARIO), "--expert-model-parallel-size", "2", "--global-batch-size", "2"]) == 0
     text = capsys.readouterr().out
     for words in ("first step", "steady step", "fp32 weights", "activations and temporaries", "does not use FP8"):
         assert words in text
+
+
+def test_explain_does_not_recommend_what_training_would_refuse(capsys):
+    assert main(["explain", str(SCENARIO), *MXFP8, "--without", "use-distributed-optimizer"]) == 0
+    assert "needs --use-distributed-optimizer" in capsys.readouterr().out
 
 
 def test_our_gb200_model_is_the_reporters():

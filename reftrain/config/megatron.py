@@ -1,6 +1,7 @@
 """The settings that decide Megatron's own memory. This covers more models than the reference trainer runs."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -16,14 +17,15 @@ _MODELLED = {
         COUNT,
         """tensor-model-parallel-size pipeline-model-parallel-size context-parallel-size expert-tensor-parallel-size
         max-position-embeddings moe-shared-expert-intermediate-size decoder-first-pipeline-num-layers
-        decoder-last-pipeline-num-layers""",
+        decoder-last-pipeline-num-layers num-layers-per-virtual-pipeline-stage num-virtual-stages-per-pipeline-rank""",
     ),
     **each(
         SWITCH,
         """add-qkv-bias use-rotary-position-embeddings grad-reduce-in-bf16 account-for-embedding-in-pipeline-split
-        account-for-loss-in-pipeline-split ddp-pad-buckets-for-high-nccl-busbw""",
+        account-for-loss-in-pipeline-split ddp-pad-buckets-for-high-nccl-busbw no-save-optim""",
     ),
     "moe-layer-freq": TEXT,
+    "transformer-impl": choice("transformer_engine", "local"),
     "normalization": choice("LayerNorm", "RMSNorm"),
     "position-embedding-type": choice("learned_absolute", "rope", "none"),
     "fp8-recipe": choice("mxfp8", "blockwise"),
@@ -39,14 +41,17 @@ _IRRELEVANT = {
         cp-comm-type rampup-batch-size lr-wsd-decay-style lr-wsd-decay-iters lr-wsd-decay-samples decoupled-lr
         decoupled-min-lr start-weight-decay end-weight-decay exit-duration-in-mins save-retain-interval
         train-data-path valid-data-path test-data-path data-args-path dataloader-type tiktoken-pattern
-        check-weight-hash-across-dp-replicas-interval""",
+        check-weight-hash-across-dp-replicas-interval embedding-init-method-std weight-decay-incr-style local-rank
+        one-logger-project one-logger-run-name tiktoken-special-tokens tiktoken-num-special-tokens""",
     ),
     **each(
         SWITCH,
         """recompute-activations moe-layer-recompute moe-pad-expert-input-to-capacity moe-shared-expert-overlap
         moe-router-force-load-balancing apply-query-key-layer-scaling apply-layernorm-1p squared-relu
         rotary-interleaved use-rope-scaling calculate-per-token-loss ddp-average-in-collective eod-mask-loss
-        reset-position-ids reset-attention-mask exit-signal-handler ckpt-fully-parallel-save no-save-optim""",
+        reset-position-ids reset-attention-mask exit-signal-handler ckpt-fully-parallel-save
+        exit-on-missing-checkpoint log-energy log-straggler no-log-loss-scale-to-tensorboard one-logger-async
+        no-initialization init-method-xavier-uniform distribute-saved-activations no-overlap-p2p-communication""",
     ),
 }
 
@@ -83,13 +88,14 @@ class MegatronSpec:
     tensor_parallel: int
     expert_parallel: int
     expert_tensor_parallel: int
-    stages: tuple[range, ...]  # each pipeline stage's layers
+    stages: tuple[Sequence[int], ...]  # each pipeline stage's layers
     sharded_optimizer: bool
     bucket_elements: int | None
     bucket_multiple: int
     # Precision and loading
     grad_bytes: int
     recipe: Literal["mxfp8", "blockwise"] | None
+    dummy_gradients: bool
     load_optimizer: bool
 
 
@@ -101,8 +107,10 @@ def resolve_megatron(flags: Flags, version: Version, ranks: int) -> MegatronSpec
     require(recipe or not flags.has("fp8-param-gather"), "--fp8-param-gather needs --fp8-format")
     require(
         recipe == "mxfp8" or not flags.has("reuse-grad-buf-for-mxfp8-param-ag"),
-        "--reuse-grad-buf-for-mxfp8-param-ag is modelled only with --fp8-recipe mxfp8",
+        "--reuse-grad-buf-for-mxfp8-param-ag is modelled only with --fp8-recipe mxfp8; --without removes it",
     )
+
+    require(flags.get("transformer-impl") != "local" or not recipe, "--transformer-impl local cannot do FP8")
 
     tensor, pipeline, context, expert = (
         flags.get(f"{kind}-parallel-size", 1) for kind in ("tensor-model", "pipeline-model", "context", "expert-model")
@@ -112,6 +120,7 @@ def resolve_megatron(flags: Flags, version: Version, ranks: int) -> MegatronSpec
     require_multiple("--ranks", ranks, "the expert x pipeline parallel size", expert * expert_tensor * pipeline)
     layers, hidden, heads = flags.need("num-layers"), flags.need("hidden-size"), flags.need("num-attention-heads")
     kv_groups = flags.get("num-query-groups", 1) if flags.on("group-query-attention") else heads
+    require_multiple("--num-attention-heads", heads, "--num-query-groups", kv_groups)
     require_multiple("--num-query-groups", kv_groups, "--tensor-model-parallel-size", tensor)
     head_dim, experts = flags.get("kv-channels", hidden // heads), flags.get("num-experts", 0)
     require_multiple("--num-experts", experts, "--expert-model-parallel-size", expert)
@@ -122,6 +131,15 @@ def resolve_megatron(flags: Flags, version: Version, ranks: int) -> MegatronSpec
     learned = flags.get("position-embedding-type", "learned_absolute") == "learned_absolute"
     learned = learned and not flags.on("use-rotary-position-embeddings")
     bucket_elements = flags.get("ddp-bucket-size", max(40, ranks // (tensor * pipeline * context)) * 1_000_000)
+    expert_ffn, shared_ffn = flags.get("moe-ffn-hidden-size", ffn), flags.get("moe-shared-expert-intermediate-size", 0)
+    require_multiple("--ffn-hidden-size", ffn, "--tensor-model-parallel-size", tensor)
+    require_multiple("--moe-shared-expert-intermediate-size", shared_ffn, "--tensor-model-parallel-size", tensor)
+    require_multiple("--moe-ffn-hidden-size", expert_ffn, "--expert-tensor-parallel-size", expert_tensor)
+    require(head_dim and ffn, f"--hidden-size ({hidden}) is too small to give --kv-channels and --ffn-hidden-size")
+    require(
+        not (version == "0.14" and experts and linear_bias and flags.on("moe-grouped-gemm")),
+        "in Megatron 0.14, --moe-grouped-gemm needs --disable-bias-linear",
+    )
     return MegatronSpec(
         version=version,
         hidden=hidden,
@@ -138,8 +156,8 @@ def resolve_megatron(flags: Flags, version: Version, ranks: int) -> MegatronSpec
         ffn=ffn,
         moe_layers=_moe_layers(flags.get("moe-layer-freq", "1"), layers) if experts else (False,) * layers,
         experts=experts,
-        expert_ffn=flags.get("moe-ffn-hidden-size", ffn),
-        shared_expert_ffn=flags.get("moe-shared-expert-intermediate-size", 0),
+        expert_ffn=expert_ffn,
+        shared_expert_ffn=shared_ffn,
         grouped_gemm=flags.on("moe-grouped-gemm"),
         ranks=ranks,
         tensor_parallel=tensor,
@@ -151,7 +169,9 @@ def resolve_megatron(flags: Flags, version: Version, ranks: int) -> MegatronSpec
         bucket_multiple=2**16 if flags.on("ddp-pad-buckets-for-high-nccl-busbw") else 128,
         grad_bytes=2 if flags.on("grad-reduce-in-bf16") else 4,
         recipe=recipe,
-        load_optimizer=not (flags.on("no-load-optim") or flags.on("finetune")),
+        dummy_gradients=not flags.on("no-gradient-accumulation-fusion"),
+        # The job is taken to resume its own checkpoint, so one that saves no optimizer loads none.
+        load_optimizer=not any(map(flags.on, ("no-load-optim", "no-save-optim", "finetune"))),
     )
 
 
@@ -163,6 +183,7 @@ def _moe_layers(pattern: str, layers: int) -> tuple[bool, ...]:
     # Each rule rewrites an innermost operation, in Python's order of precedence.
     for _ in range(len(text)):
         text = re.sub(rf"\({run}\)", r"[\1]", text)
+        text = re.sub(rf"(\d+)\*{run}", r"[\2]*\1", text)
         text = re.sub(rf"{run}\*(\d{{1,4}})(?!\d)", lambda m: f"[{(m[1] * int(m[2]))[: layers + 1]}]", text)
         text = re.sub(rf"{run}\+{run}(?!\*)", r"[\1\2]", text)
     found = re.fullmatch(run, text)
@@ -170,11 +191,24 @@ def _moe_layers(pattern: str, layers: int) -> tuple[bool, ...]:
     return tuple(digit == "1" for digit in text[1:-1])
 
 
-def _stages(flags: Flags, layers: int, pipeline: int) -> tuple[range, ...]:
+def _stages(flags: Flags, layers: int, pipeline: int) -> tuple[Sequence[int], ...]:
     if pipeline == 1:
         return (range(layers),)
     ends = [flags.get(f"decoder-{end}-pipeline-num-layers") for end in ("first", "last")]
     extras = [int(flags.on(f"account-for-{what}-in-pipeline-split")) for what in ("embedding", "loss")]
+    chunk, chunks = (
+        flags.get("num-layers-per-virtual-pipeline-stage"),
+        flags.get("num-virtual-stages-per-pipeline-rank"),
+    )
+    if chunk or chunks:
+        require(not any(ends + extras), "virtual pipeline stages are modelled only when all have the same layer count")
+        require_multiple(
+            "--num-layers", layers, "the virtual stages on all pipeline ranks", pipeline * (chunk or chunks)
+        )
+        chunk = chunk or layers // (pipeline * chunks)
+        return tuple(
+            [layer for layer in range(layers) if layer // chunk % pipeline == stage] for stage in range(pipeline)
+        )
     rest, sharing = layers + sum(extras) - sum(filter(None, ends)), pipeline - sum(map(bool, ends))
     require(
         rest >= 0 and (rest % sharing if sharing else rest) == 0,

@@ -18,6 +18,7 @@ class Arm:
     resident: dict[str, int]
     loading: dict[str, int] | None = None  # what is alive at the load's peak
     phases: list[Phase] = field(default_factory=list)  # where the trainer was traced or replayed
+    library_bytes: int | None = None  # Transformer Engine's dummy gradients, on top of the resident bytes
 
     @property
     def resident_bytes(self) -> int:
@@ -30,6 +31,11 @@ class Arm:
     @property
     def peak_bytes(self) -> int | None:
         return max((phase.peak_bytes for phase in self.phases), default=None)
+
+    def highest(self) -> dict[str, int]:
+        """What is alive at the highest point that is known."""
+        activations = {"activations and temporaries": self.peak_bytes - self.resident_bytes} if self.peak_bytes else {}
+        return max(self.resident | activations, self.loading or {}, key=lambda terms: sum(terms.values()))
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,8 @@ class Explanation:
         arms: dict[str, dict[str, Any]] = {}
         for name, arm in self.arms.items():
             arms[name] = {"rank": arm.rank, "resident_bytes": arm.resident_bytes, "resident_terms": arm.resident}
+            if arm.library_bytes is not None:
+                arms[name]["library_bytes"] = arm.library_bytes
             if ARMS[name][0]:
                 arms[name] |= {"load_peak_bytes": arm.load_peak_bytes, "load_terms": arm.loading}
             if arm.phases:

@@ -19,6 +19,7 @@ class Prediction:
     rank: int
     quantized_elements: int
     resting: Terms  # after a step
+    dummy_gradients: int  # at rest too, but in Transformer Engine's cache
     loading: Terms | None  # at the load's peak; None under tensor or pipeline parallelism
 
 
@@ -73,6 +74,14 @@ def _fp8_bytes(spec: MegatronSpec, weight: Parameter) -> tuple[int, int]:
     return weight.elements + scales(weight.rows, weight.columns), weight.elements + scales(weight.columns, weight.rows)
 
 
+def _dummy_gradients(spec: MegatronSpec, stage: int, parameters: Sequence[Parameter]) -> int:
+    """A fused weight gradient still hands autograd a tensor. One of each shape is kept for the whole run."""
+    shapes = {(parameter.rows, parameter.columns) for parameter in parameters if parameter.quantizable}
+    if stage == len(spec.stages) - 1:
+        shapes.add((spec.vocab // spec.tensor_parallel, spec.hidden))
+    return 2 * sum(map(math.prod, shapes)) if spec.dummy_gradients else 0
+
+
 def can_gather(spec: MegatronSpec) -> bool:
     return spec.recipe is not None and spec.sharded_optimizer
 
@@ -86,18 +95,21 @@ def predict_stage(spec: MegatronSpec, stage: int, gather: bool) -> Iterator[Pred
     rowwise, columnwise = (sum(_fp8_bytes(spec, weight)[way] for weight in quantized) for way in (0, 1))
 
     # FP8 parameters have buffers of their own, and so do experts.
-    members: dict[tuple[bool, int], list[Parameter]] = defaultdict(list)
+    members: dict[tuple[bool, bool], list[Parameter]] = defaultdict(list)
     for parameter in parameters:
-        split = spec.expert_parallel * spec.expert_tensor_parallel if parameter.expert else spec.tensor_parallel
-        members[gather and parameter.quantizable, split * (-1 if parameter.expert else 1)].append(parameter)
+        members[gather and parameter.quantizable, parameter.expert].append(parameter)
+    split = {False: spec.tensor_parallel, True: spec.expert_parallel * spec.expert_tensor_parallel}
     bucket = spec.bucket_elements if stage == 0 else None
-    buffers = {key: _Buffer(spec, group, ranks // abs(key[1]), bucket) for key, group in members.items()}
+    buffers = {key: _Buffer(spec, group, ranks // split[key[1]], bucket) for key, group in members.items()}
     bf16 = 2 * sum(buffer.elements for (is_fp8, _), buffer in buffers.items() if not is_fp8)
     plain = sum(parameter.elements for parameter in parameters) - elements
     halves = sum(parameter.elements for parameter in parameters if parameter.halves)
+    dummies = _dummy_gradients(spec, stage, parameters)
 
     for rank in range(ranks):
-        places = [(buffer, rank // abs(split) * spec.sharded_optimizer) for (_, split), buffer in buffers.items()]
+        places = [
+            (buffer, rank // split[expert] if spec.sharded_optimizer else 0) for (_, expert), buffer in buffers.items()
+        ]
         shard = sum(buffer.owned[place] for buffer, place in places)
         resting = {
             "bf16 weights": bf16,
@@ -121,10 +133,10 @@ def predict_stage(spec: MegatronSpec, stage: int, gather: bool) -> Iterator[Pred
         if gather and old and spec.recipe == "blockwise":
             resting["FP8 weights"] = rowwise  # the update drops the other orientation until the next pass
         alone = spec.tensor_parallel == spec.expert_tensor_parallel == len(spec.stages) == 1
-        yield Prediction(stage * ranks + rank, elements, resting, loading if alone else None)
+        yield Prediction(stage * ranks + rank, elements, resting, dummies, loading if alone else None)
 
 
 def predict(spec: MegatronSpec, gather: bool) -> Prediction:
     """For the rank that needs the most."""
     everyone = (one for stage in range(len(spec.stages)) for one in predict_stage(spec, stage, gather))
-    return max(everyone, key=lambda one: sum((one.loading or one.resting).values()))
+    return max(everyone, key=lambda one: max(sum(terms.values()) for terms in (one.resting, one.loading or {})))

@@ -34,7 +34,8 @@ def _linear(rows: int, columns: int, bias: bool, *, expert: bool = False, halves
 def _mlp(spec: MegatronSpec, ffn: int, *, expert: bool = False) -> tuple[list[Parameter], list[Parameter]]:
     width = ffn // (spec.expert_tensor_parallel if expert else spec.tensor_parallel)
     # Experts that are laid out like everything else share its buffers.
-    apart = expert and (spec.expert_parallel > 1 or spec.expert_tensor_parallel != spec.tensor_parallel)
+    own_split = spec.expert_tensor_parallel != spec.tensor_parallel and spec.version != "0.14"
+    apart = expert and (spec.expert_parallel > 1 or own_split)
     fc1 = _linear(width * (1 + spec.gated), spec.hidden, spec.linear_bias, expert=apart, halves=spec.gated)
     return fc1, _linear(spec.hidden, width, spec.linear_bias, expert=apart)
 

@@ -28,13 +28,6 @@ _LETTERS = {
 }
 
 
-def _highest(arm: Arm) -> dict[str, int]:
-    """What is alive at the highest point that is known."""
-    if arm.peak_bytes and arm.peak_bytes > (arm.load_peak_bytes or 0):
-        return arm.resident | {"activations and temporaries": arm.peak_bytes - arm.resident_bytes}
-    return arm.loading or arm.resident
-
-
 def _phase_peaks(arm: Arm) -> dict[str, int]:
     first = next((phase for phase in arm.phases if phase.name == "step"), None)
     peaks: dict[str, int] = {}
@@ -62,6 +55,7 @@ def _table(explanation: Explanation, decimals: int) -> list[str]:
 
     add("At rest", [arm.resident_bytes for arm in arms])
     add_terms([arm.resident for arm in arms])
+    add("Transformer Engine's dummy gradients", [arm.library_bytes for arm in arms])
     add("Load peak", [arm.load_peak_bytes for arm in arms])
     add_terms([arm.loading or {} for arm in arms])
     add("Peak", [arm.peak_bytes for arm in arms])
@@ -89,7 +83,7 @@ def _picture(stacks: dict[str, dict[str, int]], largest: int, decimals: int) -> 
 
 
 def render(explanation: Explanation) -> str:
-    stacks = {name: _highest(arm) for name, arm in explanation.arms.items()}
+    stacks = {name: arm.highest() for name, arm in explanation.arms.items()}
     largest = max(sum(terms.values()) for terms in stacks.values())
     labels = {"resident_bytes": "At rest", "load_peak_bytes": "Load peak", "peak_bytes": "Peak"}
     sources = [f"{labels[figure]}: {how}." for figure, how in explanation.figures.items()]

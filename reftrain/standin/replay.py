@@ -2,7 +2,7 @@
 
 import tempfile
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -39,7 +39,7 @@ def _replay_rank(spec: Spec, rank: int, record: Path, rendezvous: str) -> None:
     write_record(memory_record(trainer, memory, "measured"), record)
 
 
-def replay(arms: Mapping[str, tuple[Spec, bool]], rank: int) -> dict[str, Record]:
+def replay(arms: Sequence[tuple[Spec, bool]], rank: int) -> Iterator[Record]:
     """Each (spec, resumed) in a fresh process. One short run first saves the checkpoint, in the temporary folder."""
     with tempfile.TemporaryDirectory(prefix="reftrain-replay-") as folder:
 
@@ -48,10 +48,8 @@ def replay(arms: Mapping[str, tuple[Spec, bool]], rank: int) -> dict[str, Record
             run_ranks(partial(_replay_rank, spec, rank, record), 1)
             return read_record(record)
 
-        first = shortened(next(iter(arms.values()))[0], _STEPS)
+        first = shortened(arms[0][0], _STEPS)
         check_host_memory(first, ranks=1)
         run(replace(first, checkpoint=CheckpointSpec(save=folder), exit_interval=1))
-        return {
-            name: run(replace(shortened(spec, _STEPS), checkpoint=CheckpointSpec(load=folder if resumed else None)))
-            for name, (spec, resumed) in arms.items()
-        }
+        for spec, resumed in arms:
+            yield run(replace(shortened(spec, _STEPS), checkpoint=CheckpointSpec(load=folder if resumed else None)))
