@@ -81,10 +81,9 @@ def _on_resume(off: Arm, on: Arm) -> str:
         return "; on resume it still pays, because the load stays below what gather off holds anyway."
     if on.resident_bytes >= sum(on.loading.values()):
         return "; resuming changes nothing, because the load stays below that."
-    also = " too" if on.resident["bf16 weights, a second time"] else ""
     return (
-        f"; on resume it does not pay, and peaks {_mib(cost)} higher, because while loading every FP8 weight is held "
-        f"twice{also}, quantized and dequantized."
+        f"; on resume it does not pay, and peaks {_mib(cost)} higher, "
+        "because loading also holds a dequantized copy of every FP8 weight."
     )
 
 

@@ -109,5 +109,5 @@ def test_builtin_corpus_is_seeded():
 
 
 def test_opens_files_that_megatron_wrote():
-    corpus = open_corpus(str(shared("recordings/trajectory/data/text")))
+    corpus = open_corpus(str(shared("recordings/trajectory/data/text.idx")))
     assert [corpus.document(index)[-1] for index in range(len(corpus.lengths))] == [255] * 29

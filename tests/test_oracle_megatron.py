@@ -114,7 +114,7 @@ def documents(vocabulary):
 def test_token_files_are_byte_equal(tmp_path, vocabulary, dtype):
     builder = IndexedDatasetBuilder(str(tmp_path / "theirs.bin"), dtype)
     for document in documents(vocabulary):
-        builder.add_document(torch.tensor(document), [len(document)])
+        builder.add_document(document, [len(document)])
     builder.finalize(str(tmp_path / "theirs.idx"))
     write_corpus(str(tmp_path / "ours"), documents(vocabulary), vocabulary)
     for suffix in ("bin", "idx"):

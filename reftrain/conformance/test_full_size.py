@@ -17,7 +17,7 @@ from reftrain.standin.trace import trace
 pytestmark = pytest.mark.cpu
 
 GB200 = Path(__file__).with_name("gb200.sh")
-TARGET_BYTES = 40_000 * 2**20
+TARGET_MIB = 40_000
 ROWS = [
     Arm(gather, overlap, resumed)
     for resumed, overlap in ((True, False), (True, True), (False, True))
@@ -44,4 +44,5 @@ def test_reporters_row(arm: Arm, request: pytest.FixtureRequest) -> None:
         require(memory.resume_costs_no_memory(traced(Arm(arm.gather, overlap=True)), record))
     if arm.gather != "off":
         require(memory.gather_saves_in_full(traced(arm.without_gather), record))
-        assert record.ranks[0].peak_bytes <= TARGET_BYTES
+        peak_mib = record.ranks[0].peak_bytes / 2**20
+        assert peak_mib <= TARGET_MIB

@@ -1,5 +1,7 @@
 """Gather mode x overlap x scratch/resume: the same bits, and never more memory."""
 
+import pickle
+
 import pytest
 
 from reftrain.checks import equality, memory
@@ -65,6 +67,17 @@ def test_rest_equals_ledger(matrix: Matrix, arm: Arm) -> None:
 @pytest.mark.parametrize("arm", ARMS, ids=str)
 def test_nothing_accumulates(matrix: Matrix, arm: Arm) -> None:
     require(memory.nothing_accumulates(matrix[arm]))
+
+
+def test_a_failure_could_be_explained(matrix: Matrix, device: str) -> None:
+    for rank in matrix[BASELINE].ranks:
+        for phase in rank.phases:
+            assert 0.8 * phase.peak_bytes < sum(one.bytes for one in phase.alive_at_peak) <= phase.peak_bytes
+            assert any("parallel/buckets.py" in one.line for one in phase.alive_at_peak)
+        if device == "cuda":
+            assert all((phase.reserved_bytes or 0) >= phase.peak_bytes for phase in rank.phases)
+            snapshot = matrix.root / str(BASELINE) / f"snapshot-rank{rank.rank}.pickle"
+            assert pickle.loads(snapshot.read_bytes())["segments"]
 
 
 @pytest.mark.parametrize("arm", SCRATCH, ids=str)

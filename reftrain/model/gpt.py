@@ -15,6 +15,9 @@ from reftrain.model import ops, router
 from reftrain.model.linear import Linear, plain_linear
 from reftrain.model.weight import Weight, embed, rms_norm
 
+# Given grouped heads, torch 2.8's CPU attention keeps a length x length matrix. 2.13's is known not to.
+_CPU_ATTENTION_NEEDS_ALL_HEADS = torch.__version__ < "2.13"
+
 
 class Route(Protocol):
     """One microbatch's way to its experts and back."""
@@ -93,6 +96,8 @@ class GPT:
             q, k = self._norm(q, f"{name}.q_norm"), self._norm(k, f"{name}.k_norm")
         q, k = ops.rope(q, *angles), ops.rope(k, *angles)
         q, k, v = (part.transpose(1, 2).to(torch.float32 if self.fp32_attention else x.dtype) for part in (q, k, v))
+        if not x.is_cuda and _CPU_ATTENTION_NEEDS_ALL_HEADS:
+            k, v = (part.repeat_interleave(spec.heads // spec.kv_groups, dim=1) for part in (k, v))
         mixed = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         mixed = mixed.transpose(1, 2).reshape(len(x), -1).to(x.dtype)
         return self.linear(mixed, self.weights[f"{name}.projection"], [len(x)])

@@ -98,6 +98,8 @@ class ConsoleLog(_Timed):
                 f"training on {spec.parallel.ranks} {trainer.world.device.type} rank(s) in "
                 f"{how if precision.fp8 else precision.dtype}; memory is {self._memory.meter.description}"
             )
+            if spec.log.memory_snapshot and trainer.world.device.type != "cuda":
+                self._print("reftrain: no effect (snapshots are of CUDA's allocator): --record-memory-history")
         if name == "load":
             self._print(
                 f"  successfully loaded checkpoint from {spec.checkpoint.load} [ t 1/1, p 1/1 ] "
