@@ -149,6 +149,18 @@ def test_failed_save_is_reported_and_leaves_the_last_checkpoint_current(matrix, 
     assert not (tmp_path / "iter_0000004").exists()
 
 
+class LeavesOutAPiece(Listener):
+    def __init__(self, folder):
+        start = checkpoint.Saver.start
+        checkpoint.Saver.start = lambda saver, root, pieces, *rest: start(saver, root, pieces[1:], *rest)
+
+
+def test_a_checkpoint_with_a_hole_is_never_written(matrix, tmp_path):
+    with pytest.raises(RunError, match="cannot save"):
+        matrix.run("hole", "--save", tmp_path, "--exit-interval", 1, observer=LeavesOutAPiece)
+    assert not (tmp_path / "latest_checkpointed_iteration.txt").exists()
+
+
 def test_format_1_files_still_open(matrix):
     """Never regenerate these: they stand for what users have stored."""
     stored = DATA / "format-1"

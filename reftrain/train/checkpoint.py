@@ -56,14 +56,16 @@ class _SavePlanner(dcp.DefaultSavePlanner):
         ]
         return replace(super().create_local_plan(), items=items)
 
-    def create_global_plan(self, all_plans: list[dcp.SavePlan]) -> tuple[list[dcp.SavePlan], dcp.Metadata]:
-        # Without torch's check that the pieces fill each tensor: a replayed rank saves only its own.
-        # Loading checks that all it needs is there.
-        return create_default_global_save_plan(all_plans)
-
     def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
         # An array's storage is exactly its own bytes. Handed a view of a shard, the writer would clone it.
         return torch.from_numpy(self._arrays[write_item.index.fqn, tuple(write_item.index.offset or ())])
+
+
+class _OwnShardSavePlanner(_SavePlanner):
+    """For a rank whose peers are stand-ins. It skips torch's check that the pieces fill each tensor."""
+
+    def create_global_plan(self, all_plans: list[dcp.SavePlan]) -> tuple[list[dcp.SavePlan], dcp.Metadata]:
+        return create_default_global_save_plan(all_plans)
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):
@@ -141,7 +143,7 @@ class Saver:
         on_host = [piece.values.numpy(force=True) for piece in pieces]
         if self._spec.checkpoint.asynchronous and all(piece.values.is_cpu for piece in pieces):
             on_host = [array.copy() for array in on_host]
-        planner = _SavePlanner(pieces, on_host)
+        planner = (_OwnShardSavePlanner if self._group.handle is None else _SavePlanner)(pieces, on_host)
         self._writing = self._thread.submit(self._write, root, planner, replace(progress), schedule)
 
     def finish(self, *, wait: bool) -> int | None:
