@@ -25,3 +25,9 @@ def kernel(*, writes: tuple[str, ...]) -> Callable[[Function], Function]:
         return cast(Function, operator.default)
 
     return register
+
+
+def row_sections(matrix: torch.Tensor, elements: int, multiple: int = 1) -> list[slice]:
+    """Runs of about `elements`, in a multiple of rows. Working on one at a time bounds the temporaries."""
+    step = max(1, elements // (multiple * matrix.shape[1])) * multiple
+    return [slice(start, start + step) for start in range(0, len(matrix), step)]

@@ -1,6 +1,7 @@
 """What a run leaves behind: plain data that can be judged on any machine. Imports no torch."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -73,6 +74,11 @@ class Phase:
         return {"step": f"step {self.iteration}", "build": "build"}.get(
             self.name, f"{self.name} at step {self.iteration}"
         )
+
+
+def first_forward(phases: Sequence[Phase]) -> int:
+    """The index of the first phase that runs the model, and so makes whatever is allocated on first use."""
+    return next((index for index, phase in enumerate(phases) if phase.name in ("step", "evaluation")), len(phases))
 
 
 @dataclass(frozen=True)

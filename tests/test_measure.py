@@ -1,11 +1,14 @@
 import linecache
 import re
+from types import SimpleNamespace
 
 import torch
 
 from reftrain.measure import digest
 from reftrain.measure.cuda_meter import alive_at_peak
 from reftrain.measure.live_bytes import LiveBytesMeter
+from reftrain.measure.phases import PhaseMemory
+from reftrain.record import Phase
 from reftrain.train.state import Piece
 
 
@@ -52,6 +55,14 @@ def test_allocator_history_is_replayed_to_the_peak_of_the_phase():
     history += [("segment_alloc", 9, 500), ("alloc", 1, 7), ("free_completed", 1, 7), ("alloc", 3, 6)]
     events = [{"action": action, "addr": address, "size": size} for action, address, size in history]
     assert [event["size"] for event in alive_at_peak(events, 3)] == [5, 7]
+
+
+def test_workspaces_are_charged_from_the_first_forward_pass_on():
+    memory = PhaseMemory(SimpleNamespace(release_workspaces=lambda: 64))
+    for name, stray in (("build", 0), ("load", 1), ("step", 64), ("save", 65)):
+        memory.phases.append(Phase(name, 0, 0, 0, {"workspaces": 0, "unexplained": stray}, None, None, []))
+    memory.finished(None)
+    assert [tuple(phase.owners.values()) for phase in memory.phases] == [(0, 0), (0, 1), (64, 0), (64, 1)]
 
 
 def test_digest_ignores_the_cut_and_nothing_else():

@@ -6,7 +6,7 @@ from itertools import pairwise
 from reftrain.checks.verdict import Verdict
 from reftrain.config.spec import spec_from_dict
 from reftrain.ledger.reference import count_elements, resting_bytes
-from reftrain.record import Phase, Rank, Record
+from reftrain.record import Phase, Rank, Record, first_forward
 
 PEAK_SHARE_OF_SAVING = 0.95
 
@@ -79,10 +79,9 @@ def rest_equals_ledger(run: Record) -> Verdict:
     spec = spec_from_dict(run.spec)
 
     def problems(rank: Rank) -> Iterator[str]:
-        computed = False
-        for phase in rank.phases:
-            computed = computed or phase.name in ("step", "evaluation")
-            ledger = resting_bytes(spec, rank.rank, after_forward=computed)
+        first = first_forward(rank.phases)
+        for index, phase in enumerate(rank.phases):
+            ledger = resting_bytes(spec, rank.rank, after_forward=index >= first)
             for owner, due in ledger.items():
                 if (held := phase.owners[owner]) != due:
                     yield _problem(rank, phase, f"{owner} hold {held:,} bytes, {held - due:+,} against the ledger")

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
@@ -11,7 +10,7 @@ from reftrain.measure.cuda_meter import CudaMeter, recording_history
 from reftrain.measure.live_bytes import LiveBytesMeter
 from reftrain.measure.meter import Meter
 from reftrain.parallel.world import World
-from reftrain.record import Owner, Phase, PhaseName
+from reftrain.record import Owner, Phase, PhaseName, first_forward
 from reftrain.train.events import Listener
 from reftrain.train.trainer import Trainer
 
@@ -49,13 +48,10 @@ class PhaseMemory(Listener):
 
     def finished(self, trainer: Trainer) -> None:
         """Workspaces can be measured only by freeing them, so that waits for the end. The first GEMMs made them."""
-        size, computed = self.meter.release_workspaces(), False
-        for index, phase in enumerate(self.phases):
-            if computed := computed or phase.name in ("step", "evaluation"):
-                owners = phase.owners.copy()
-                owners["workspaces"] += size
-                owners["unexplained"] -= size
-                self.phases[index] = replace(phase, owners=owners)
+        size = self.meter.release_workspaces()
+        for phase in self.phases[first_forward(self.phases) :]:
+            phase.owners["workspaces"] += size
+            phase.owners["unexplained"] -= size
 
 
 def _owners(trainer: Trainer, total: int) -> dict[Owner, int]:

@@ -13,7 +13,6 @@ from reftrain.measure.phases import PhaseMemory
 from reftrain.model.parameters import largest_parameter_bytes, parameters
 from reftrain.record import Evaluation, PhaseName, Rank, Record, State, Step, write_record
 from reftrain.train.events import Listener
-from reftrain.train.state import state_pieces
 from reftrain.train.trainer import Trainer
 
 
@@ -68,8 +67,7 @@ class Recorder(Listener):
 
 
 def _state(trainer: Trainer, event: Literal["load", "save", "end"]) -> State:
-    pieces = state_pieces(trainer.buckets, trainer.expert_bias if trainer.world.rank == 0 else None)
-    tensors = digest.combine(trainer.world.host.gather_objects(digest.partial_sums(pieces)))
+    tensors = digest.combine(trainer.world.host.gather_objects(digest.partial_sums(trainer.owned_state())))
     progress = asdict(trainer.progress)
     return State(event, progress, tensors, digest.digest_of_state(progress, tensors))
 

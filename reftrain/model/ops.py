@@ -5,13 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from reftrain.kernel import row_sections
+
 # fp32 temporaries are made for this many elements at a time, never for a whole batch.
 _ELEMENTS_AT_ONCE = 1 << 24
-
-
-def _sections(matrix: Tensor) -> list[slice]:
-    step = max(1, _ELEMENTS_AT_ONCE // matrix.shape[1])
-    return [slice(start, start + step) for start in range(0, len(matrix), step)]
 
 
 class _SwiGLU(torch.autograd.Function):
@@ -19,7 +16,7 @@ class _SwiGLU(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, row_weights: Tensor) -> Tensor:
         ctx.save_for_backward(x, row_weights)
         out = x.new_empty(len(x), x.shape[1] // 2)
-        for rows in _sections(x):
+        for rows in row_sections(x, _ELEMENTS_AT_ONCE):
             gate, up = x[rows].float().chunk(2, dim=1)
             out[rows] = torch.nn.functional.silu(gate).mul_(up).mul_(row_weights[rows])
         return out
@@ -29,7 +26,7 @@ class _SwiGLU(torch.autograd.Function):
         x, row_weights = ctx.saved_tensors
         dx, d_weights = torch.empty_like(x), torch.empty_like(row_weights)
         d_gate, d_up = dx.chunk(2, dim=1)
-        for rows in _sections(x):
+        for rows in row_sections(x, _ELEMENTS_AT_ONCE):
             gate, up = x[rows].float().chunk(2, dim=1)
             through_silu = torch.nn.functional.silu(gate).mul_(dy[rows])
             d_weights[rows] = (through_silu * up).sum(1, keepdim=True)
@@ -50,14 +47,14 @@ class _CrossEntropy(torch.autograd.Function):
         ctx.save_for_backward(logits, labels)
         parts = [
             torch.nn.functional.cross_entropy(logits[rows].float(), labels[rows], reduction="none")
-            for rows in _sections(logits)
+            for rows in row_sections(logits, _ELEMENTS_AT_ONCE)
         ]
         return torch.cat(parts)
 
     @staticmethod
     def backward(ctx: Any, d_losses: Tensor) -> tuple[Tensor, None]:
         logits, labels = ctx.saved_tensors
-        for rows in _sections(logits):
+        for rows in row_sections(logits, _ELEMENTS_AT_ONCE):
             odds = logits[rows].softmax(1, dtype=torch.float32)
             odds[torch.arange(len(odds), device=odds.device), labels[rows]] -= 1
             logits[rows] = odds.mul_(d_losses[rows, None])

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from reftrain.config.spec import BLOCK
-from reftrain.kernel import kernel
+from reftrain.kernel import kernel, row_sections
 from reftrain.mxfp8.format import ELEMENTS, Blocks
 
 # Bounds the fp32 temporaries, which are real memory on a GPU.
@@ -19,11 +19,6 @@ def _power_of_two(scales: Tensor) -> Tensor:
 def _in_blocks(matrix: Tensor, rowwise: bool) -> tuple[Tensor, int]:
     """A view with one more axis, and which axis the blocks run along."""
     return (matrix.unflatten(1, (-1, BLOCK)), 2) if rowwise else (matrix.unflatten(0, (-1, BLOCK)), 1)
-
-
-def _sections(matrix: Tensor) -> list[slice]:
-    step = max(1, _ELEMENTS_AT_ONCE // (BLOCK * matrix.shape[1])) * BLOCK
-    return [slice(start, start + step) for start in range(0, len(matrix), step)]
 
 
 def _quantize_blocks(values: Tensor, out: Blocks) -> None:
@@ -42,7 +37,7 @@ def _quantize_blocks(values: Tensor, out: Blocks) -> None:
 
 @kernel(writes=("rows", "row_scales", "columns", "column_scales"))
 def quantize(x: Tensor, rows: Tensor, row_scales: Tensor, columns: Tensor, column_scales: Tensor) -> None:
-    for section in _sections(x):
+    for section in row_sections(x, _ELEMENTS_AT_ONCE, BLOCK):
         values = x[section].bfloat16().float()
         for out in (Blocks(rows, row_scales), Blocks(columns, column_scales)):
             _quantize_blocks(values, out[section])
@@ -50,7 +45,7 @@ def quantize(x: Tensor, rows: Tensor, row_scales: Tensor, columns: Tensor, colum
 
 @kernel(writes=("out",))
 def dequantize(data: Tensor, scales: Tensor, out: Tensor) -> None:
-    for section in _sections(data):
+    for section in row_sections(data, _ELEMENTS_AT_ONCE, BLOCK):
         part = Blocks(data, scales)[section]
         blocks, axis = _in_blocks(part.data.float(), part.rowwise)
         out[section] = blocks.mul_(_power_of_two(part.scales).unsqueeze(axis)).view(part.data.shape)

@@ -34,7 +34,7 @@ from reftrain.train.state import Piece, state_pieces
 
 class Trainer:
     def __init__(self, spec: Spec, world: World, resume: Resume | None, listeners: Sequence[Listener]) -> None:
-        self.spec, self.world, self.resume, self._listeners = spec, world, resume, listeners
+        self.spec, self.world, self._listeners = spec, world, listeners
         self.progress, self.schedule = Progress(), spec.schedule
         with self._phase("build"):
             self._build()
@@ -226,13 +226,16 @@ class Trainer:
         everyone = self.world.everyone
         return everyone.sum_on_host(torch.stack(losses).double().mean()[None])[0] / everyone.size
 
+    def owned_state(self) -> list[Piece]:
+        """This rank's share. Every rank holds the expert bias, so only the first counts it."""
+        return state_pieces(self.buckets, self.expert_bias if self.world.checkpoint.rank == 0 else None)
+
     def _save(self) -> None:
         if (root := self.spec.checkpoint.save) is None:
             return
         self._finish_save(wait=True)
         with self._phase("save"):
-            pieces = state_pieces(self.buckets, self.expert_bias if self.world.checkpoint.rank == 0 else None)
-            self._saver.start(Path(root), pieces, self.progress, self.schedule)
+            self._saver.start(Path(root), self.owned_state(), self.progress, self.schedule)
             if not self.spec.checkpoint.asynchronous:
                 self._finish_save(wait=True)
 
