@@ -162,3 +162,10 @@ def test_a_spike_fails(matrix, tmp_path, phase, size):
     faulty = run_taking(matrix, tmp_path, phase, size, keeps=False)
     assert not memory.stays_near_rest(faulty, phase).passed
     assert memory.nothing_accumulates(faulty).passed
+
+
+def test_a_load_holds_one_stored_piece_and_nothing_that_another_thread_frees(matrix):
+    """Anything more would come and go with that thread's timing, and fail the load's budget at random."""
+    record = matrix.run("alone", "--ranks", 1, "--expert-model-parallel-size", 1, *matrix.resume_flags(BASELINE))
+    load = record.ranks[0].phases[1]
+    assert [one.count for one in load.alive_at_peak if one.line.startswith("train/checkpoint.py")] == [1]

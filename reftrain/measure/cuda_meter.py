@@ -22,7 +22,7 @@ class CudaMeter:
 
     def __init__(self, *, history: bool) -> None:
         self._history = history
-        self._events_before = 0
+        self._events_before = self._earlier_peak = 0
 
     def _statistic(self, name: str, which: str) -> int:
         return int(torch.cuda.memory_stats_as_nested_dict()[name]["all"][which])
@@ -35,10 +35,18 @@ class CudaMeter:
         return self._statistic("requested_bytes", "current")
 
     def peak(self) -> int:
-        return self._statistic("requested_bytes", "peak")
+        return max(self._earlier_peak, self._statistic("requested_bytes", "peak"))
 
     def reset_peak(self) -> None:
         torch.cuda.reset_peak_memory_stats()
+        self._earlier_peak = 0
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        peak = self.peak()
+        yield
+        self.reset_peak()
+        self._earlier_peak = peak
 
     def alive_at_peak(self) -> list[Allocation]:
         """Since the last call. Needs the allocator's history."""

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from functools import cache
 from itertools import islice
 from typing import Protocol
@@ -29,6 +30,9 @@ class Meter(Protocol):
     def reset_peak(self) -> None: ...
 
     def alive_at_peak(self) -> list[Allocation]: ...
+
+    def aside(self) -> AbstractContextManager[object]:
+        """For whoever watches the run: the temporaries made in this block are not the trainer's."""
 
     def reserved(self) -> int | None:
         """The most that the allocator has held, if it keeps a cache."""

@@ -56,7 +56,8 @@ class Recorder(Listener):
 
     def phase_ended(self, trainer: Trainer, name: PhaseName) -> None:
         if name == "load" or name == "save":
-            self._states.append(_state(trainer, name))
+            with self._memory.meter.aside():
+                self._states.append(_state(trainer, name))
 
     def finished(self, trainer: Trainer) -> None:
         record, end = memory_record(trainer, self._memory, "measured"), _state(trainer, "end")

@@ -1,6 +1,5 @@
 """The real trainer on fake tensors: every shape and lifetime, no values, and no memory."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -63,8 +62,7 @@ def trace(spec: Spec, rank: int, *, resumed: bool) -> Record:
     world = world_of_one(spec, rank, torch.device("cpu"), lambda place, size: BalancedPeers(None, place, size, rows))
     # With no values, a checkpoint from before the first step is as good as any.
     resume = Resume(Path(), Progress(), spec.schedule, moments=True, notes=[]) if resumed else None
-    with FakeTensorMode(), LiveBytesMeter() as meter, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is")
+    with FakeTensorMode(), LiveBytesMeter() as meter:
         memory = PhaseMemory(meter)
         trainer = _TracedTrainer(spec, world, resume, [memory])
         trainer.run()

@@ -6,6 +6,7 @@ from the host into the live shards, so the device never holds a second copy of a
 """
 
 import shutil
+import warnings
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -118,13 +119,12 @@ def open_reader(folder: Path) -> dcp.StorageReader:
     return reader
 
 
-def _among(group: Group) -> dict[str, Any]:
-    return {"process_group": group.handle, "no_dist": group.handle is None}
-
-
-def load(folder: Path, reader: dcp.StorageReader, pieces: Sequence[Piece], group: Group) -> None:
+def load(folder: Path, reader: dcp.StorageReader, pieces: Sequence[Piece]) -> None:
+    """Each rank reads alone. Planning together would leave pickled plans with gloo's thread, to die when it pleases."""
     try:
-        dcp.load({}, storage_reader=reader, planner=_LoadPlanner(pieces), **_among(group))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is")
+            dcp.load({}, storage_reader=reader, planner=_LoadPlanner(pieces), no_dist=True)
     except dcp.CheckpointException as error:
         raise InputError(f"cannot load {folder}: {_first_cause(error)}") from error
 
@@ -164,7 +164,8 @@ class Saver:
         self._group.barrier()
         # Without copy-ahead the writer leaves CUDA alone; everything is on the host already.
         writer = dcp.FileSystemWriter(partial, per_thread_copy_ahead=0)
-        dcp.save({}, storage_writer=writer, planner=planner, **_among(self._group))
+        handle = self._group.handle
+        dcp.save({}, storage_writer=writer, planner=planner, process_group=handle, no_dist=handle is None)
         if self._group.rank == 0:
             write_manifest(partial, self._spec, progress, schedule)
             if folder.exists():

@@ -94,7 +94,7 @@ class Trainer:
 
     def _load(self, resume: Resume) -> None:
         pieces = state_pieces(self.buckets, self.expert_bias, moments=resume.moments)
-        checkpoint.load(resume.folder, self._reader(resume.folder, pieces), pieces, self.world.checkpoint)
+        checkpoint.load(resume.folder, self._reader(resume.folder, pieces), pieces)
         self.progress, self.schedule = replace(resume.progress), resume.schedule
         self._publish_weights(overlap=False)
 
