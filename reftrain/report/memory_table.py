@@ -1,40 +1,58 @@
-"""The suite's memory table: one row a run, each figure the largest over its ranks."""
+"""The memory table: one row a run."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from reftrain.record import Record
+from reftrain.report.figures import figures_of, label
 from reftrain.report.table import aligned, decimals_for, mib
+from reftrain.report.text import one_line
+from reftrain.results import Figures, Run
 
-_HEADER = ["Start", "Gather", "Overlap", "Max allocated", "Max reserved", "nvidia-smi", "At rest", "Load peak"]
+_HEADER = ["Case", "Start", "Gather", "Overlap", "Max allocated", "Max reserved", "nvidia-smi", "At rest", "Load peak"]
+LABEL_COLUMNS = 4
+
+
+def decimals(runs: Sequence[Figures]) -> int:
+    return decimals_for(max((run.peak_bytes or 0 for run in runs), default=0))
+
+
+def _cells(run: Figures, places: int) -> list[str]:
+    sizes = run.peak_bytes, run.reserved_bytes, run.nvml_bytes, run.resting_bytes, run.load_peak_bytes
+    return [
+        one_line(run.case),
+        {True: "checkpoint", False: "scratch", None: "?"}[run.resumed],
+        one_line(run.gather or "?").replace("reuse", "on + reuse"),
+        {True: "on", False: "off", None: "?"}[run.overlap],
+        *(mib(size, places) for size in sizes),
+    ]
+
+
+def table(runs: Sequence[Figures]) -> list[list[str]]:
+    """The header first, and no column that is empty throughout."""
+    columns = zip(_HEADER, *(_cells(run, decimals(runs)) for run in runs), strict=True)
+    kept = [column for index, column in enumerate(columns) if index < LABEL_COLUMNS or set(column[1:]) != {"-"}]
+    return [list(cells) for cells in zip(*kept, strict=True)]
+
+
+def captions(runs: Sequence[Figures]) -> list[str]:
+    """How most of the figures came about, and then the exceptions."""
+    cases = defaultdict(list)
+    for run in runs:
+        cases[run.label].append(run.case)
+    usual, *others = sorted(cases, key=lambda one: -len(cases[one]))
+    exceptions = (f"But {', '.join(cases[other])}: {other}." for other in others)
+    return [one_line(caption) for caption in (f"MiB per rank; {usual}.", *exceptions)]
 
 
 def title(record: Record) -> str:
-    facts, ranks = record.environment, record.spec["parallel"]["ranks"]
-    if facts["figures"] == "traced":
-        return f"MiB on one of {ranks} ranks at full size, traced on fake tensors; MXFP8 {facts['mxfp8']}"
-    return (
-        f"MiB per rank, largest of {ranks} on {facts['device']} over {facts['collectives']}: "
-        f"{facts['memory']}, {facts['figures']}; MXFP8 {facts['mxfp8']} with {facts['mxfp8_backend']} kernels"
-    )
+    return f"MiB per rank; {label(record)}"
 
 
 def row(record: Record) -> list[str]:
-    phases = [phase for rank in record.ranks for phase in rank.phases]
-    columns: list[list[int | None]] = [
-        [phase.peak_bytes for phase in phases],
-        [phase.reserved_bytes for phase in phases],
-        [phase.nvml_bytes for phase in phases],
-        [rank.phases[-1].resting_bytes for rank in record.ranks],
-        [phase.peak_bytes for phase in phases if phase.name == "load"],
-    ]
-    decimals = decimals_for(max(rank.peak_bytes for rank in record.ranks))
-    return [
-        "checkpoint" if record.resumed else "scratch",
-        record.spec["precision"]["gather"].replace("reuse", "on + reuse"),
-        "on" if record.spec["parallel"]["overlap_gather"] else "off",
-        *(mib(max(filter(None, column), default=None), decimals) for column in columns),
-    ]
+    run = figures_of(Run("", "", record))
+    return _cells(run, decimals([run]))[1:]
 
 
 def lines(rows: Iterable[Sequence[str]]) -> list[str]:
-    return aligned([_HEADER, *sorted(map(list, rows))], labels=3)
+    return aligned([_HEADER[1:], *sorted(map(list, rows))], labels=3)

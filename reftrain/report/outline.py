@@ -1,0 +1,109 @@
+"""Results in the order that people read them: by group, the worst first, and nothing said twice."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import get_args
+
+from reftrain.ledger.explanation import Explanation
+from reftrain.report.figures import figures_of
+from reftrain.results import Figures, Finding, Outcome, Results
+
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)  # the worst first
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Findings that say the same."""
+
+    outcome: Outcome
+    checks: list[str]
+    cases: list[str]
+    count: int
+    claim: str | None  # None where skipped findings share only their reason
+    details: list[str]
+    command: str | None
+
+    def subject(self, most_cases: int) -> str:
+        checks = ", ".join(self.checks) if len(self.checks) <= 3 else f"{len(self.checks)} kinds of check"
+        cases = ", ".join(self.cases) if len(self.cases) <= most_cases else f"{self.count} cases"
+        return f"{checks} [{cases}]" if cases else checks
+
+
+@dataclass(frozen=True)
+class Section:
+    group: str
+    runs: list[Figures]
+    findings: list[Finding]
+    explanation: Explanation | None
+
+    @property
+    def checks(self) -> dict[str, list[Finding]]:
+        by_check = defaultdict(list)
+        for finding in self.findings:
+            by_check[finding.check].append(finding)
+        return dict(by_check)
+
+    @property
+    def entries(self) -> list[Entry]:
+        return fold(self.findings)
+
+
+def sections(results: Results) -> list[Section]:
+    runs = sorted([*map(figures_of, results.runs), *results.logged], key=_as_reported)
+    groups = dict.fromkeys([*(run.group for run in runs), *(one.group for one in results.findings)])
+    found = [
+        Section(
+            group,
+            [run for run in runs if run.group == group],
+            [finding for finding in results.findings if finding.group == group],
+            results.explanations.get(group),
+        )
+        for group in groups
+    ]
+    return sorted(found, key=lambda section: (_urgency(section), section.group))
+
+
+def _as_reported(run: Figures) -> tuple[bool, bool, str, bool, str]:
+    """The arms of the matrix come first, each next to those it is compared with."""
+    extra = not run.case.startswith(("scratch-o", "scratch-reuse", "resume-o", "resume-reuse"))
+    return extra, bool(run.resumed), run.gather or "", bool(run.overlap), run.case
+
+
+def _urgency(section: Section) -> tuple[bool, ...]:
+    outcomes = {finding.outcome for finding in section.findings}
+    return "failed" not in outcomes, "no verdict" not in outcomes, not section.runs
+
+
+def count(findings: Iterable[Finding]) -> dict[Outcome, int]:
+    counts = Counter(finding.outcome for finding in findings)
+    return {outcome: counts[outcome] for outcome in OUTCOMES if counts[outcome]}
+
+
+def tally(findings: Iterable[Finding]) -> str:
+    return ", ".join(f"{number} {outcome}" for outcome, number in count(findings).items()) or "nothing was checked"
+
+
+def fold(findings: Sequence[Finding]) -> list[Entry]:
+    alike = defaultdict(list)
+    for one in sorted(findings, key=lambda finding: OUTCOMES.index(finding.outcome)):
+        by_reason = one.outcome == "skipped" and one.details
+        command = None if one.outcome == "passed" else one.command
+        alike[(one.outcome, tuple(one.details), None if by_reason else (one.claim, command))].append(one)
+    return [
+        Entry(
+            same[0].outcome,
+            checks=list(dict.fromkeys(one.check for one in same)),
+            cases=list(dict.fromkeys(one.case for one in same)),
+            count=len(same),
+            claim=_shared(one.claim for one in same),
+            details=same[0].details,
+            command=_shared(one.command for one in same),
+        )
+        for same in alike.values()
+    ]
+
+
+def _shared(texts: Iterable[str | None]) -> str | None:
+    first, *others = set(texts)
+    return None if others else first

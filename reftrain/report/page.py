@@ -1,0 +1,37 @@
+"""The results as one HTML page that needs no script and no network."""
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from reftrain import __version__
+from reftrain.report import explanation, loss_chart, memory_chart, memory_table, outline
+from reftrain.report.table import decimals_for, mib
+from reftrain.report.text import visible
+from reftrain.results import Results
+
+
+def _finalize(value: object) -> object:
+    return visible(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def render(results: Results) -> str:
+    environment = Environment(
+        loader=PackageLoader("reftrain.report", "."),
+        autoescape=True,
+        finalize=_finalize,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("page.html.jinja").render(
+        results=results,
+        sections=outline.sections(results),
+        version=__version__,
+        outline=outline,
+        memory_table=memory_table,
+        memory_chart=memory_chart,
+        loss_chart=loss_chart,
+        explanation_text=explanation.render,
+        decimals_for=decimals_for,
+        mib=mib,
+    )

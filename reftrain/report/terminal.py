@@ -1,0 +1,51 @@
+"""The summary at the end of a session, as plain lines."""
+
+from collections.abc import Iterator
+
+from reftrain.report import memory_table
+from reftrain.report.explanation import render
+from reftrain.report.outline import Entry, Section, sections, tally
+from reftrain.report.table import aligned
+from reftrain.report.text import one_line, shortened, visible
+from reftrain.results import Results
+
+_BRIEF_ENTRIES = 12
+
+
+def lines(results: Results, *, full: bool = False) -> list[str]:
+    """Brief by default, because pytest prints each failure itself. `full` has every finding and all its details."""
+    blocks = [block for section in sections(results) for block in _blocks(section, full) if block]
+    blocks.append([f"{results.outcome.upper()}: {tally(results.findings)}"])
+    return [line for block in blocks for line in ("", *block)][1:]
+
+
+def _blocks(section: Section, full: bool) -> Iterator[list[str]]:
+    group = one_line(section.group)
+    yield [group, "-" * min(len(group), 100)]
+    if any(run.peak_bytes for run in section.runs):
+        yield aligned(memory_table.table(section.runs), memory_table.LABEL_COLUMNS)
+        yield memory_table.captions(section.runs)
+    if full:
+        yield from (_entry(entry, entry.details, most_cases=16) for entry in section.entries)
+        if section.explanation:
+            yield visible(f"The ledger's explanation: {render(section.explanation)}").split("\n")
+        return
+    if any(finding.outcome != "skipped" for finding in section.findings):
+        yield aligned([[one_line(check), tally(findings)] for check, findings in section.checks.items()], labels=2)
+    entries = [entry for entry in section.entries if entry.outcome != "passed"]
+    yield [line for entry in entries[:_BRIEF_ENTRIES] for line in _entry(entry, _first_line(entry), most_cases=3)]
+    if len(entries) > _BRIEF_ENTRIES:
+        yield [f"and {sum(entry.count for entry in entries[_BRIEF_ENTRIES:])} more that did not pass"]
+
+
+def _first_line(entry: Entry) -> list[str]:
+    more = f" (and {len(entry.details) - 1} more)" if len(entry.details) > 1 else ""
+    return [shortened(detail.partition("\n")[0], 300) + more for detail in entry.details[:1]]
+
+
+def _entry(entry: Entry, details: list[str], most_cases: int) -> list[str]:
+    heading = f"{entry.outcome.upper()} {entry.subject(most_cases)}{f': {entry.claim}' if entry.claim else ''}"
+    body = [line for detail in details for line in visible(detail).split("\n")]
+    if entry.command:
+        body.append(f"$ {one_line(entry.command)}")
+    return [one_line(heading), *(f"    {line}" for line in body)]

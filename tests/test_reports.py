@@ -1,0 +1,234 @@
+"""The five reports, drawn from results that are built by hand."""
+
+import json
+import math
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+from markdown_it import MarkdownIt
+
+from reftrain.errors import InputError
+from reftrain.record import Phase, Rank, Record, Step
+from reftrain.report import json_report, junit, loss_chart, markdown, page, terminal
+from reftrain.report.figures import figures_of
+from reftrain.report.files import write_reports
+from reftrain.results import Finding, Results, Run
+
+MIB = 2**20
+GROUP = "scenario on cpu"
+FACTS = {"device": "a CPU", "collectives": "gloo", "figures": "measured", "memory": "live tensor bytes"}
+FACTS |= {"mxfp8": "emulated", "mxfp8_backend": "torch"}
+
+
+def run(case, *, losses=(3.0, 2.0, 1.5), peak=8, gather="off", load=None, group=GROUP, **facts):
+    def phase(name, iteration, size):
+        owners = {"weights": MIB, "moments": 3 * MIB}
+        return Phase(name, iteration, int(size * MIB), 4 * MIB, owners, None, None, [])
+
+    def rank(number):
+        loading = [phase("load", 0, load - number)] if load else []
+        phases = [phase("build", 0, 4), *loading, phase("step", 1, peak - 1 + number)]
+        return Rank(number, max(one.peak_bytes for one in phases), phases, {})
+
+    spec = {"precision": {"dtype": "fp32", "gather": gather}, "parallel": {"ranks": 2, "overlap_gather": False}}
+    steps = [Step(step, step, loss, None, 1.0, 1e-3) for step, loss in enumerate(losses, 1)]
+    return Run(group, case, Record(spec, FACTS | facts, MIB, "", steps, [], [], [rank(0), rank(1)]))
+
+
+def finding(outcome, case="scratch-on", claim="gather costs nothing", **fields):
+    return Finding(fields.pop("group", GROUP), fields.pop("check", "Memory"), case, claim, outcome, **fields)
+
+
+MIXED = Results(
+    [run("resume-on", gather="on", load=9), run("fp32", mxfp8=None), run("scratch-off"), run("scratch-on", peak=7)],
+    [
+        finding("passed"),
+        finding("failed", "resume-on", details=["rank 0: too high\n  alive: a tensor", "rank 1"], command="rerun it"),
+        finding("no verdict", "broken", details=["rank 1 was killed"]),
+        *(finding("unchecked", f"case-{n}", "as the baseline", check="Drift", command="update") for n in range(13)),
+        *(finding("skipped", f"case-{n}", f"claim {n}", group="on cuda", details=["no CUDA"]) for n in range(90)),
+    ],
+)
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, sorted(name for name, _ in attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def as_github_shows(text):
+    return Page(MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(text))
+
+
+def strict_json(text):
+    return json.loads(text.encode(), parse_constant=pytest.fail)
+
+
+def test_the_table_has_each_runs_largest_figures_and_says_how_they_came_about():
+    lines = terminal.lines(MIXED)
+    assert [line.split() for line in lines[4:8]] == [
+        ["scratch-off", "scratch", "off", "off", "8.000", "4.000", "-"],
+        ["scratch-on", "scratch", "off", "off", "7.000", "4.000", "-"],
+        ["resume-on", "checkpoint", "on", "off", "9.000", "4.000", "9.000"],
+        ["fp32", "scratch", "off", "off", "8.000", "4.000", "-"],
+    ]
+    assert lines[9].endswith("measured; MXFP8 emulated with torch kernels.")
+    assert re.fullmatch(r"But fp32: .* measured; fp32, no MXFP8\.", lines[10])
+
+
+@pytest.mark.parametrize("render", [lambda r: "\n".join(terminal.lines(r)), markdown.render, page.render])
+def test_traced_figures_are_never_called_measured(render):
+    text = render(Results([run("scratch-off", losses=(), figures="traced")], []))
+    assert "traced on fake tensors; MXFP8 emulated" in text
+    assert "measured" not in text
+
+
+def test_the_terminal_folds_what_is_alike_and_is_brief_unless_asked():
+    brief, full = ("\n".join(terminal.lines(MIXED, full=full)) for full in (False, True))
+    assert "UNCHECKED Drift [13 cases]: as the baseline\n    $ update" in brief
+    assert "SKIPPED Memory [90 cases]\n    no CUDA" in brief
+    assert "rank 0: too high (and 1 more)\n    $ rerun it" in brief
+    assert brief.index("FAILED Memory") < brief.index("NO VERDICT") < brief.index("UNCHECKED")
+    assert brief.endswith("FAILED: 1 failed, 1 no verdict, 13 unchecked, 90 skipped, 1 passed")
+    for detail in ("alive: a tensor", "PASSED Memory [scratch-on]"):
+        assert detail in full
+        assert detail not in brief
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "overall"),
+    [
+        (["passed", "no verdict", "failed"], "failed"),
+        (["passed", "no verdict"], "no verdict"),
+        (["passed", "unchecked", "skipped", "outdated"], "passed"),
+        (["skipped"], "no verdict"),
+        ([], "no verdict"),
+    ],
+)
+def test_every_report_leads_with_the_overall_outcome(outcomes, overall, tmp_path):
+    write_reports(Results([], [finding(outcome) for outcome in outcomes]), tmp_path / "new")
+    files = {path.name: path.read_text() for path in (tmp_path / "new").iterdir()}
+    assert sorted(files) == ["junit.xml", "report.html", "report.json", "summary.md"]
+    assert strict_json(files["report.json"])["outcome"] == overall
+    assert files["summary.md"].startswith(f"# reftrain: {overall}\n")
+    assert f"<h1>{overall.capitalize()}</h1>" in files["report.html"]
+    assert ElementTree.fromstring(files["junit.xml"]).get("tests") == str(len(outcomes))
+
+
+def test_junit_counts_and_explains():
+    root = ElementTree.fromstring(junit.render(MIXED))
+    assert [root.get(name) for name in ("tests", "failures", "errors", "skipped")] == ["106", "1", "1", "103"]
+    assert root.find(".//failure").text == "rank 0: too high\n  alive: a tensor\nrank 1\n$ rerun it"
+
+
+def test_json_has_exact_bytes_and_each_phase_from_its_highest_rank():
+    report = strict_json(json_report.render(MIXED))
+    resumed = next(one for one in report["runs"] if one["case"] == "resume-on")
+    assert (report["format"], report["counts"]["outdated"], resumed["load_peak_bytes"]) == (1, 0, 9 * MIB)
+    assert [phase["peak_bytes"] for phase in resumed["phases"]] == [4 * MIB, 9 * MIB, 8 * MIB]
+
+
+def test_the_page_puts_failures_first_and_fetches_nothing():
+    shown = Page(page.render(MIXED))
+    assert shown.text.index("rank 0: too high") < shown.text.index("Peak memory")
+    assert "4 runs coincide" in shown.text
+    assert not [tag for tag, names in shown.tags if tag in ("script", "link") or {"src", "href"} & set(names)]
+    assert not re.search(r"url\(|@import", shown.text)
+
+
+@pytest.mark.parametrize("losses", [(1.0, math.nan, 2.0), (math.inf, math.nan), (0.0,), (1e308, -1e308, 5e-324)])
+def test_odd_losses_are_drawn_and_stay_strict_json(losses):
+    results = Results([run("scratch-off"), run("scratch-on", losses=losses)], [])
+    coordinates = re.findall(r' (?:d|c?[xy][12]?)="([^"]*)"', page.render(results))
+    assert coordinates
+    assert not re.search("nan|inf", "".join(coordinates))
+    steps = strict_json(json_report.render(results))["runs"][1]["steps"]
+    assert [repr(float(step["lm_loss"])) for step in steps] == list(map(repr, losses))
+
+
+def test_a_last_bit_gets_its_own_curve_and_a_long_curve_keeps_its_spike_and_its_nan():
+    runs = [run("a"), run("b", losses=(3.0, 2.0)), run("c", losses=(3.0, math.nextafter(2.0, 3), 1.5))]
+    curves = loss_chart.curves([figures_of(one) for one in runs])
+    assert [curve.cases for curve in curves] == [["a", "b"], ["c"]]
+    assert loss_chart.relative_differences(curves)[1] == {1: 0, 2: 2**-52, 3: 0}
+    (line,) = loss_chart.chart([dict.fromkeys(range(50_000), 1.0) | {31_337: 2.0, 7: math.nan}]).lines
+    assert line.path.count(",") < 1000
+    assert (line.path.count(",0.0"), len(line.gaps)) == (1, 1)
+
+
+def saying(text):
+    runs = [run(text, group=text, device=text), run("other", group=text, losses=(1.0,))]
+    failed = Finding(text, text, text, text, "failed", [text] * 6, text)
+    return Results(runs, [failed, replace(failed, outcome="passed"), replace(failed, outcome="skipped")])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "</pre></title></svg><script>alert(1)</script>",
+        '" onmouseover="x',
+        "a | b \\| c `d` ``` ~~e~~ *f* _g_ &amp; ]]> {{ 7 }}",
+        "[link](page) ![image](x.png) <b>bold</b>",
+        "- item",
+        "1. item",
+        "# heading",
+    ],
+)
+def test_markup_stays_text(text):
+    results, plain = saying(text), saying("Ordinary")
+    for show in (lambda r: Page(page.render(r)), lambda r: as_github_shows(markdown.render(r))):
+        assert show(results).tags == show(plain).tags
+        assert show(results).text.count(text) == show(plain).text.count("Ordinary")
+    assert ElementTree.fromstring(junit.render(results)).find("testsuite").get("name") == text
+    assert strict_json(json_report.render(results))["findings"][0]["details"][0] == text
+
+
+def test_lines_cannot_leave_their_block_and_addresses_do_not_become_links():
+    text = "a\n```\n# heading\n\n| x |"
+    assert as_github_shows(markdown.render(saying(text))).tags == as_github_shows(markdown.render(saying("a"))).tags
+    assert r"## http\://a www\.b \@c" in markdown.render(saying("http://a www.b @c"))
+
+
+def test_control_characters_are_spelled_out_everywhere(tmp_path):
+    results = saying("a\x1b[2J\x00\r\x9b\udcff\uffff\u202e")
+    write_reports(results, tmp_path)
+    for shown in (
+        "\n".join(terminal.lines(results)),
+        "\n".join(terminal.lines(results, full=True)),
+        Page((tmp_path / "report.html").read_text()).text,
+        as_github_shows((tmp_path / "summary.md").read_text()).text,
+        "".join(ElementTree.parse(tmp_path / "junit.xml").getroot().itertext()),
+    ):
+        assert r"a\x1b[2J\x00\r\x9b\udcff\uffff\u202e" in shown
+        assert shown.replace("\n", "").isprintable()
+    assert strict_json((tmp_path / "report.json").read_text())["findings"][0]["case"].encode().startswith(b"a\x1b")
+
+
+def test_the_job_summary_stays_below_githubs_limit():
+    text = markdown.render(Results([], [finding("failed", details=[f"{n} " + "é" * 9000]) for n in range(100)]))
+    assert MIB / 2 < len(text.encode()) < MIB
+    assert text.endswith("It is in `report.html`.\n")
+
+
+def test_a_report_that_cannot_be_written_is_named(tmp_path):
+    (tmp_path / "junit.xml").mkdir()
+    with pytest.raises(InputError, match=r"cannot write .*junit\.xml"):
+        write_reports(MIXED, tmp_path)
+
+
+def test_reports_import_no_torch():
+    code = "import sys, reftrain.report.files, reftrain.report.terminal; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
