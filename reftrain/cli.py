@@ -12,6 +12,7 @@ from pathlib import Path
 from reftrain import __version__
 from reftrain.config import catalog
 from reftrain.errors import InputError, ReftrainError
+from reftrain.suite.settings import TIERS, add_options
 
 _TRAIN_HELP = """\
 usage: reftrain train [LAUNCH_FILE [ARGUMENT...]] [--ranks N] [--record FILE] [--without FLAG] [Megatron flags]
@@ -116,12 +117,29 @@ def _build_data(options: argparse.Namespace) -> None:
     print(f"train with: --data-path {shlex.quote(options.output)} --tokenizer-type {kind}{model}")
 
 
+def _baselines(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(prog="reftrain baselines", allow_abbrev=False)
+    parser.add_argument("action", choices=["diff", "update"], help="update refuses if a paired check fails")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help="names or patterns, such as 'resume-*' (default: all)")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--tier", choices=TIERS, default="cpu", help="make the runs here (default: cpu)")
+    source.add_argument("--records", type=Path, metavar="DIR", help="take them from pytest's --reftrain-report DIR")
+    parser.add_argument("--baselines", type=Path, default=Path("baselines"), metavar="DIR", help="(default: baselines)")
+    add_options(parser.add_argument, "")
+    options = parser.parse_intermixed_args(arguments)
+
+    from reftrain.baselines.command import run
+
+    return run(options)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="reftrain", description="A reference MoE trainer for FP8 parameter gather.")
     parser.add_argument("--version", action="version", version=f"reftrain {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("train", help="train, from Megatron's flags or a launch script")
     commands.add_parser("explain", help="show where a job's memory goes, with and without gather")
+    commands.add_parser("baselines", help="compare runs with their baselines, or update those")
     data = commands.add_parser("data", help="make token files").add_subparsers(dest="action", required=True)
     build = data.add_parser("build", help="text or JSON Lines to Megatron's .bin and .idx", allow_abbrev=False)
     build.add_argument("inputs", nargs="+", type=Path, metavar="FILE")
@@ -156,6 +174,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             _train(arguments[1:])
         elif arguments[:1] == ["explain"]:
             _explain(arguments[1:])
+        elif arguments[:1] == ["baselines"]:
+            return _baselines(arguments[1:])
         else:
             _build_data(_parser().parse_args(arguments))
     except ReftrainError as error:

@@ -5,6 +5,12 @@ class ReftrainError(Exception):
     exit_status: int
 
 
+class CheckError(ReftrainError):
+    """A check failed."""
+
+    exit_status = 1
+
+
 class InputError(ReftrainError):
     """A flag or a file is wrong."""
 

@@ -1,47 +1,34 @@
-"""The pytest plugin: markers, options and the memory table. It loads in every pytest run, so no torch."""
+"""The pytest plugin's options and markers. It loads in every pytest run, so it imports little, and no torch."""
 
-import json
-from collections import defaultdict
+from pathlib import Path
 
 import pytest
 
-from reftrain.record import Record
-from reftrain.report import memory_table
-
-# Tests hand rows to the summary as report properties, which also cross from xdist's workers.
-_TABLE_ROW = "reftrain_memory_row"
-
-
-def add_to_table(request: pytest.FixtureRequest, record: Record) -> None:
-    request.node.user_properties.append(
-        (_TABLE_ROW, json.dumps([memory_table.title(record), memory_table.row(record)]))
-    )
+from reftrain.errors import InputError
+from reftrain.files import make_folder
+from reftrain.suite.findings import PREFIX, Collector, settings_of
+from reftrain.suite.settings import TIERS, add_options
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("reftrain").addoption(
-        "--reftrain-ranks",
-        type=int,
-        default=4,
-        metavar="N",
-        help="ranks in the conformance matrix (default: 4)",
-    )
+    add = parser.getgroup("reftrain").addoption
+    add_options(add, PREFIX)
+    add(f"--{PREFIX}rehearsal", action="store_true", help="run the gb200 tier on a smaller model, on any hardware")
+    add(f"--{PREFIX}baselines", type=Path, metavar="DIR", help="where the baselines are (default: baselines)")
+    add(f"--{PREFIX}report", type=Path, metavar="DIR", help="write HTML, Markdown, JSON, JUnit and the records here")
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "cpu: reftrain checks that run anywhere")
-    config.addinivalue_line("markers", "gpu: reftrain checks that need a CUDA device")
-    if config.getoption("reftrain_ranks") < 1:
-        raise pytest.UsageError("--reftrain-ranks must be at least 1")
-
-
-def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
-    tables = defaultdict(list)
-    for report in terminalreporter.getreports("passed") + terminalreporter.getreports("failed"):
-        for name, value in getattr(report, "user_properties", ()):
-            if name == _TABLE_ROW:
-                title, row = json.loads(value)
-                tables[title].append(row)
-    for title, rows in sorted(tables.items()):
-        terminalreporter.section("reftrain: peak memory")
-        terminalreporter.line("\n".join([title, "", *memory_table.lines(rows)]))
+    for tier, meaning in TIERS.items():
+        config.addinivalue_line("markers", f"{tier}: {meaning}")
+    settings, baselines = settings_of(config), config.getoption("reftrain_baselines")
+    try:
+        if settings.launch or settings.flags:
+            _ = settings.scenario("gb200" if settings.rehearsal and not settings.launch else "cpu").spec
+        if baselines and not baselines.is_dir():
+            raise InputError(f"--{PREFIX}baselines: {baselines} is not a folder")
+        if report := config.getoption("reftrain_report"):
+            make_folder(report, f"--{PREFIX}report")
+    except InputError as error:
+        raise pytest.UsageError(f"reftrain: {error}") from error
+    config.pluginmanager.register(Collector(config))

@@ -1,8 +1,9 @@
 """What a run leaves behind: plain data that can be judged on any machine. Imports no torch."""
 
 import json
+import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -38,14 +39,26 @@ class Evaluation:
 class State:
     """Digests of the whole state, which do not depend on the layout, gather mode or recipe."""
 
-    event: Literal["load", "save", "end"]
+    event: PhaseName | Literal["end"]
     progress: dict[str, int]
     tensors: dict[str, str]
     digest: str
+    # For saying how much two states differ, and where.
+    sketches: dict[str, list[float]] = field(default_factory=dict)
+    shares: dict[str, list[str]] = field(default_factory=dict)  # a short digest of each rank's rows
 
     @property
     def iteration(self) -> int:
         return self.progress["iteration"]
+
+
+def relative(error: float, size: float) -> float:
+    return error / size if size else math.inf if error else 0.0
+
+
+def sketch_error(found: Sequence[float], due: Sequence[float]) -> float:
+    """An estimate of two tensors' relative L2 distance, from the same random projections of both."""
+    return relative(math.dist(found, due), math.hypot(*due))
 
 
 @dataclass(frozen=True)
@@ -82,11 +95,47 @@ def first_forward(phases: Sequence[Phase]) -> int:
 
 
 @dataclass(frozen=True)
+class Collective:
+    kind: Literal["reduce", "gather"]
+    dtype: str
+    awaited: bool = False
+    overlapped: bool = False  # the model read a weight while it was in flight
+    disturbed: bool = False  # its buffer was written while it was in flight
+
+
+@dataclass
+class PhaseAudit:
+    """What was seen from inside one phase. Tensors are named as parameters are."""
+
+    samples: str = ""  # a digest of the tokens
+    read_plain: list[str] = field(default_factory=list)
+    read_mxfp8: list[str] = field(default_factory=list)
+    stale: dict[str, float] = field(default_factory=dict)  # weights that were not the masters', and how far off
+    first_gradients: dict[str, float] = field(default_factory=dict)  # the largest magnitude before any was added
+    elements: list[str] = field(default_factory=list)  # the FP8 formats that activations and gradients took
+    row_multiple: int = 0  # the greatest common divisor of the row counts sent to experts
+    collectives: list[Collective] = field(default_factory=list)  # those that it started, each sort once
+    save_completed: bool = False
+    oracle: dict[str, dict[str, float]] = field(default_factory=dict)  # relative errors by quantity and tensor
+
+
+@dataclass(frozen=True)
+class Audit:
+    phases: list[PhaseAudit]  # one for each of the rank's phases
+    codec: dict[str, str]  # what the run's quantizer and dequantizer made of the known vectors
+
+
+@dataclass(frozen=True)
 class Rank:
     rank: int
     peak_bytes: int
     phases: list[Phase]
     weights: dict[str, str]  # digests of what this rank's model would read next, expert bias included
+    audit: Audit | None = None  # only in the suite's runs
+
+    def moment(self, index: int) -> str:
+        """Phase `index`, with the event before it."""
+        return f"{self.phases[index]}{f' (after {self.phases[index - 1]})' if index else ''}"
 
 
 @dataclass(frozen=True)
@@ -99,6 +148,7 @@ class Record:
     evaluations: list[Evaluation]
     states: list[State]
     ranks: list[Rank]
+    labels: dict[str, str] = field(default_factory=dict)  # in the suite's runs: scenario, tier and case
 
     @property
     def resumed(self) -> bool:
@@ -122,6 +172,10 @@ def read_record(path: Path) -> Record:
             for phase in rank["phases"]:
                 phase["alive_at_peak"] = [Allocation(**entry) for entry in phase["alive_at_peak"]]
             rank["phases"] = [Phase(**phase) for phase in rank["phases"]]
+            if audit := rank.get("audit"):
+                for phase in audit["phases"]:
+                    phase["collectives"] = [Collective(**entry) for entry in phase["collectives"]]
+                rank["audit"] = Audit([PhaseAudit(**phase) for phase in audit["phases"]], audit["codec"])
         for name, kind in {"steps": Step, "evaluations": Evaluation, "states": State, "ranks": Rank}.items():
             fields[name] = [kind(**entry) for entry in fields[name]]
         return Record(**fields)

@@ -1,9 +1,9 @@
 """Memory rules. Each holds on every rank, to the byte. Reserved bytes and NVML's figure are never judged."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import pairwise
 
-from reftrain.checks.verdict import Verdict
+from reftrain.checks.verdict import Problems, Verdict, in_order
 from reftrain.config.spec import spec_from_dict
 from reftrain.ledger.reference import count_elements, resting_bytes
 from reftrain.record import Phase, Rank, Record, first_forward
@@ -11,27 +11,27 @@ from reftrain.record import Phase, Rank, Record, first_forward
 PEAK_SHARE_OF_SAVING = 0.95
 
 
-def _problem(rank: Rank, phase: Phase, what: str) -> str:
+def _problem(rank: Rank, phase: Phase, what: str) -> tuple[int, str]:
     lines = [f"{one.bytes:>17,} bytes in {one.count:>4} from {one.line}" for one in phase.alive_at_peak]
-    return "\n".join([f"rank {rank.rank}, {phase}: {what}", *(["  alive at its peak:", *lines] if lines else [])])
+    return rank.phases.index(phase), "\n".join([what, *(["  alive at its peak:", *lines] if lines else [])])
 
 
-def _peak_within(rank: Rank, phase: Phase, limit: int) -> Iterator[str]:
+def _peak_within(rank: Rank, phase: Phase, limit: int) -> Problems:
     if (excess := phase.peak_bytes - limit) > 0:
         yield _problem(rank, phase, f"the peak of {phase.peak_bytes:,} bytes is {excess:,} above the limit")
 
 
-def _each_rank(claim: str, run: Record, problems: Callable[[Rank], Iterator[str]]) -> Verdict:
+def _each_rank(claim: str, run: Record, problems: Callable[[Rank], Problems]) -> Verdict:
     if not (run.ranks and all(rank.phases and rank.peak_bytes > 0 for rank in run.ranks)):
         return Verdict(claim, ["the run has no memory figures"])
-    return Verdict(claim, [problem for rank in run.ranks for problem in problems(rank)])
+    return Verdict(claim, in_order((rank, problems(rank)) for rank in run.ranks))
 
 
 def _steps(rank: Rank) -> dict[int, Phase]:
     return {phase.iteration: phase for phase in rank.phases if phase.name == "step"}
 
 
-def _each_pair(claim: str, other: Record, run: Record, problems: Callable[[Rank, Rank], Iterator[str]]) -> Verdict:
+def _each_pair(claim: str, other: Record, run: Record, problems: Callable[[Rank, Rank], Problems]) -> Verdict:
     others = {rank.rank: rank for rank in other.ranks}
     if list(others) != [rank.rank for rank in run.ranks] or run.environment["memory"] != other.environment["memory"]:
         return Verdict(claim, ["the runs did not measure the same thing on the same ranks"])
@@ -40,7 +40,7 @@ def _each_pair(claim: str, other: Record, run: Record, problems: Callable[[Rank,
     return _each_rank(claim, run, lambda rank: problems(others[rank.rank], rank))
 
 
-def _peaks_below(other: Rank, rank: Rank, margin: int = 0) -> Iterator[str]:
+def _peaks_below(other: Rank, rank: Rank, margin: int = 0) -> Problems:
     """Step by step as well as overall, or one heavy step would hide an excess in all the others."""
     same_steps = _steps(other)
     for phase in rank.phases:
@@ -60,9 +60,9 @@ def resume_costs_no_memory(scratch: Record, resumed: Record) -> Verdict:
 def gather_saves_in_full(baseline: Record, gather: Record) -> Verdict:
     spec = spec_from_dict(gather.spec)
 
-    def problems(other: Rank, rank: Rank) -> Iterator[str]:
+    def problems(other: Rank, rank: Rank) -> Problems:
         if not (due := 2 * count_elements(spec, rank.rank).quantized):
-            yield "nothing is quantized"
+            yield 0, "nothing is quantized"
         same_steps = _steps(other)
         for iteration, step in _steps(rank).items():
             if iteration in same_steps and (saved := same_steps[iteration].resting_bytes - step.resting_bytes) != due:
@@ -78,7 +78,7 @@ def gather_saves_in_full(baseline: Record, gather: Record) -> Verdict:
 def rest_equals_ledger(run: Record) -> Verdict:
     spec = spec_from_dict(run.spec)
 
-    def problems(rank: Rank) -> Iterator[str]:
+    def problems(rank: Rank) -> Problems:
         first = first_forward(rank.phases)
         for index, phase in enumerate(rank.phases):
             ledger = resting_bytes(spec, rank.rank, after_forward=index >= first)
@@ -94,9 +94,9 @@ def rest_equals_ledger(run: Record) -> Verdict:
 def stays_near_rest(run: Record, name: str) -> Verdict:
     """For "build", "load" or "save". Their spikes can stay below the activations' peak, so they need a budget."""
 
-    def problems(rank: Rank) -> Iterator[str]:
+    def problems(rank: Rank) -> Problems:
         if not any(phase.name == name for phase in rank.phases):
-            yield f"rank {rank.rank} has no {name} phase"
+            yield 0, f"no {name} followed"
         for before, phase in pairwise([rank.phases[0], *rank.phases]):
             if phase.name == name:
                 # The lower rest, so that a phase cannot raise its own limit by keeping what it took.
@@ -107,9 +107,9 @@ def stays_near_rest(run: Record, name: str) -> Verdict:
 
 
 def nothing_accumulates(run: Record) -> Verdict:
-    def problems(rank: Rank) -> Iterator[str]:
+    def problems(rank: Rank) -> Problems:
         if len(steps := list(_steps(rank).values())) < 2:
-            yield f"rank {rank.rank} ran fewer than two steps"
+            yield 0, "fewer than two steps followed"
             return
         for before, phase in pairwise(rank.phases[rank.phases.index(steps[0]) :]):
             if (kept := phase.resting_bytes - before.resting_bytes) > 0:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path
 
@@ -45,6 +45,10 @@ class Job:
     spec: Spec
     record: Path | None
     notes: list[str]
+    # The suite's runs are audited from inside, and their records say which case they are.
+    audited: bool = False
+    with_oracle: bool = False
+    labels: dict[str, str] = field(default_factory=dict)
 
 
 def under_torchrun(environment: Mapping[str, str] = os.environ) -> bool:

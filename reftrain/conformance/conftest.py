@@ -1,27 +1,57 @@
-import os
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 
 import pytest
-import torch
 
-from reftrain.conformance.matrix import Matrix
+from reftrain.conformance.judge import Judge
+from reftrain.suite.findings import settings_of
+from reftrain.suite.hardware import missing_hardware
+from reftrain.suite.matrix import Matrix
+from reftrain.suite.scenario import Tier
 
-_NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no CUDA device")
 
-
-@pytest.fixture(
-    scope="session",
-    params=[
-        pytest.param("cpu", marks=pytest.mark.cpu),
-        pytest.param("cuda", marks=[pytest.mark.gpu, _NO_GPU]),
-    ],
-)
-def device(request: pytest.FixtureRequest) -> str:
-    return str(request.param)
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """A test that takes a `judgement` or a `case` is run for each that its module's scenario has."""
+    for name in {"judgement", "case"} & set(metafunc.fixturenames):
+        scenario = settings_of(metafunc.config).scenario(metafunc.module.PLANNED_FOR)
+        metafunc.parametrize(name, scenario.judgements if name == "judgement" else list(scenario.cases), ids=str)
 
 
 @pytest.fixture(scope="session")
-def matrix(device: str, pytestconfig: pytest.Config, tmp_path_factory: pytest.TempPathFactory) -> Matrix:
+def shared_folder(pytestconfig: pytest.Config, tmp_path_factory: pytest.TempPathFactory) -> Path:
     base = tmp_path_factory.getbasetemp()
     # An xdist worker's folder lies inside the session's.
-    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
-    return Matrix(shared / f"reftrain-{device}", device, pytestconfig.getoption("reftrain_ranks"))
+    return base.parent if hasattr(pytestconfig, "workerinput") else base
+
+
+@pytest.fixture(scope="session")
+def matrix_of(pytestconfig: pytest.Config, shared_folder: Path) -> Callable[[Tier], Matrix]:
+    settings = settings_of(pytestconfig)
+
+    @cache
+    def matrix_of(tier: Tier) -> Matrix:
+        if reason := missing_hardware(tier, rehearsal=settings.rehearsal):
+            pytest.skip(reason)
+        return Matrix(shared_folder / f"reftrain-{tier}", tier, settings)
+
+    return matrix_of
+
+
+@pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.cpu), pytest.param("gpu", marks=pytest.mark.gpu)])
+def chosen(request: pytest.FixtureRequest, matrix_of: Callable[[Tier], Matrix]) -> Matrix:
+    """The user's scenario, if they gave one."""
+    return matrix_of(request.param)
+
+
+@pytest.fixture
+def matrix(chosen: Matrix) -> Matrix:
+    """For tests that count on the default scenario's sizes."""
+    if not chosen.scenario.is_default:
+        pytest.skip("needs the default scenario")
+    return chosen
+
+
+@pytest.fixture
+def judge(request: pytest.FixtureRequest) -> Judge:
+    return Judge(request.node)

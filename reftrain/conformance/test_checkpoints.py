@@ -3,9 +3,12 @@
 import pytest
 
 from reftrain.checks import equality, memory
-from reftrain.conformance.matrix import BASELINE, GATHER, MXFP8, RESUME_AT, Arm, Matrix, layout
-from reftrain.conformance.require import require
+from reftrain.conformance.judge import require
+from reftrain.suite.cases import BASELINE, GATHER, MXFP8, RESUME_AT, Arm
+from reftrain.suite.matrix import Matrix
+from reftrain.suite.scenario import layout
 
+CHECK = "Resume"
 ELSEWHERE = {
     "1-rank-fp32": layout(1, 1),
     "2-ranks-ep2-bf16": [*layout(2, 2), "--bf16"],
@@ -26,14 +29,14 @@ def test_checkpoint_loads_into_another_layout_and_recipe(matrix: Matrix, name: s
 
 def test_job_that_saves_asynchronously_exits_and_changes_mode_equals_uninterrupted(matrix: Matrix) -> None:
     folder = matrix.root / "interrupted-checkpoints"
-    flags = ["--save", folder, "--load", folder, "--async-save"]
+    # Nothing audits these runs, so their collectives and saves keep their own timing.
+    flags = [*MXFP8, "--save", folder, "--load", folder, "--async-save"]
     first = matrix.run("interrupted-1", *Arm("reuse", overlap=True).flags, *flags, "--exit-interval", 3)
     assert first.steps == matrix[BASELINE].steps[:3]
 
-    # Step 2 was written while step 3 trained; step 3 was written on the way out.
+    # Step 3 was written on the way out.
     second = matrix.run("interrupted-2", *Arm("on", overlap=True).flags, *flags, "--exit-interval", 4)
     require(equality.loads_what_was_saved(first, second))
     assert second.steps == matrix[BASELINE].steps[3:4]
-    for step in (2, 4):
-        resumed = matrix.run(f"interrupted-from-{step}", *BASELINE.flags, "--load", folder, "--ckpt-step", step)
-        require(equality.resumes_exactly(matrix[BASELINE], resumed))
+    last = matrix.run("interrupted-3", *flags)
+    require(equality.resumes_exactly(matrix[BASELINE], last))

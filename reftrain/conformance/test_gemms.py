@@ -1,7 +1,9 @@
 """The three MXFP8 products against float64 products of independently quantized operands."""
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +14,9 @@ from reftrain.conformance.mxfp8_oracle import rounded, wide_range
 from reftrain.mxfp8.backend import choose_backend
 from reftrain.mxfp8.format import E4M3, E5M2, Quantized
 from reftrain.mxfp8.linear import MXFP8Linear
+from reftrain.suite.matrix import Matrix
 
+CHECK = "Codec"
 OUT, IN = 96, 160
 # Per element, of the sum of the products' magnitudes: what accumulating in fp32 may lose.
 ACCUMULATION = 2.0**-19
@@ -37,7 +41,13 @@ class _Weight:
 @pytest.mark.parametrize("grad_element", ["e4m3", "e5m2"])
 @pytest.mark.parametrize("sizes", [[128], [64, 0, 32, 96]], ids=["dense", "grouped"])
 @pytest.mark.parametrize("gemm", ["forward", "input-grad", "weight-grad"])
-def test_gemm_multiplies_the_right_orientations(device: str, gemm: str, sizes: list[int], grad_element: str) -> None:
+def test_gemm_multiplies_the_right_orientations(
+    chosen: Matrix, tmp_path: Path, gemm: str, sizes: list[int], grad_element: str
+) -> None:
+    chosen.call(partial(_assert_right_orientations, gemm, sizes, grad_element), tmp_path)
+
+
+def _assert_right_orientations(gemm: str, sizes: list[int], grad_element: str, device: str) -> None:
     x = wide_range(sum(sizes), IN, seed=1).to(device).requires_grad_()
     w = wide_range(len(sizes) * OUT, IN, seed=2).to(device)
     dy = wide_range(sum(sizes), OUT, seed=3).to(device)

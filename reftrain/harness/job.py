@@ -2,32 +2,38 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from pathlib import Path
 
-from reftrain.config.spec import Spec
+from reftrain.audit.auditor import Auditor
+from reftrain.audit.oracle import Oracle
+from reftrain.config.launch import Job
+from reftrain.harness.ranks import report_progress
 from reftrain.measure.phases import measuring
 from reftrain.measure.recorder import Recorder
 from reftrain.parallel.world import join_world
+from reftrain.record import PhaseName
 from reftrain.report.training_log import ConsoleLog, TensorBoardLog
 from reftrain.train.events import Listener
 from reftrain.train.manifest import Resume
 from reftrain.train.trainer import Trainer
 
 
-def train_rank(
-    spec: Spec,
-    resume: Resume | None,
-    record: Path | None,
-    observers: Sequence[Callable[[], Listener]],
-    rendezvous: str,
-) -> None:
-    with join_world(spec, rendezvous) as world, measuring(spec, world) as memory, ExitStack() as outputs:
-        listeners: list[Listener] = [memory, *(make() for make in observers)]
-        if record:
-            listeners.append(Recorder(memory, record))
+class _Heartbeat(Listener):
+    def phase_started(self, trainer: Trainer, name: PhaseName) -> None:
+        report_progress(f"{name} after step {trainer.progress.iteration}" if name != "build" else name)
+
+
+def train_rank(job: Job, resume: Resume | None, observers: Sequence[Callable[[], Listener]], rendezvous: str) -> None:
+    spec = job.spec
+    with join_world(spec, rendezvous) as world, measuring(spec, world) as memory, ExitStack() as attached:
+        listeners: list[Listener] = [memory, _Heartbeat(), *(make() for make in observers)]
+        auditor = attached.enter_context(Auditor(memory.meter).attached()) if job.audited else None
+        if auditor:
+            listeners += [auditor, Oracle(auditor)] if job.with_oracle else [auditor]
+        if job.record:
+            listeners.append(Recorder(memory, job.record, job.labels, auditor.audit if auditor else None))
         if world.rank == 0:
-            listeners.append(outputs.enter_context(closing(ConsoleLog(memory))))
+            listeners.append(attached.enter_context(closing(ConsoleLog(memory))))
         # As in Megatron, the last rank writes to TensorBoard.
         if spec.log.tensorboard and world.rank == world.everyone.size - 1:
-            listeners.append(outputs.enter_context(closing(TensorBoardLog(memory, spec.log.tensorboard))))
+            listeners.append(attached.enter_context(closing(TensorBoardLog(memory, spec.log.tensorboard))))
         Trainer(spec, world, resume, listeners).run()

@@ -8,22 +8,40 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
 from reftrain.errors import ReftrainError, RunError
+from reftrain.harness import postmortem
 
 # Called in each rank with the address at which the ranks meet. It must be picklable.
 RankMain = Callable[[str], None]
 
 _PRELOAD = ["torch", "torch._dynamo", "torch.distributed.checkpoint", "reftrain.harness.job"]
+# In a rank, its pipe to the parent: what it is doing (text), when and why it failed (a pair), or None at its end.
+_parent: Connection | None = None
 
 
-def run_ranks(main: RankMain, count: int, *, logs: Path | None = None, timeout: float | None = None) -> None:
-    """Run fresh ranks to their end. If one fails, stop the others and raise the first cause."""
+class _SilenceError(RunError):
+    pass
+
+
+def run_ranks(
+    main: RankMain,
+    count: int,
+    *,
+    logs: Path | None = None,
+    timeout: float | None = None,
+    environment: Mapping[str, str] | None = None,
+) -> None:
+    """Run fresh ranks to their end. If one fails, or none reports progress for `timeout` seconds, stop them all.
+
+    The error gives the first cause and, with a folder for `logs`, every rank's stack and last output.
+    """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOAD)
     ranks: list[tuple[BaseProcess, Connection]] = []
@@ -31,18 +49,31 @@ def run_ranks(main: RankMain, count: int, *, logs: Path | None = None, timeout: 
         try:
             for rank in range(count):
                 receiver, sender = context.Pipe(duplex=False)
-                log = logs and logs / f"rank{rank}.log"
-                arguments = main, f"file://{meeting}/store", _environment(rank, count), log, sender
-                process = context.Process(target=_rank, args=arguments)
+                variables = {**_environment(rank, count), **(environment or {})}
+                process = context.Process(target=_rank, args=(main, f"file://{meeting}/store", variables, logs, sender))
                 process.start()
                 sender.close()
                 ranks.append((process, receiver))
             _watch(ranks, timeout)
+        except RunError as error:
+            if logs is None:
+                raise
+            processes = [process for process, _ in ranks]
+            account = postmortem.account(logs, processes, hung=isinstance(error, _SilenceError))
+            raise RunError(f"{str(error).rstrip()}\n{account}") from None
         finally:
-            for started, receiver in ranks:
+            for started, _ in ranks:
+                _kill_group(started.pid or 0)
                 started.kill()
+            for started, receiver in ranks:
                 started.join()
                 receiver.close()
+
+
+def report_progress(doing: str) -> None:
+    """Called in a rank. It does nothing under torchrun."""
+    if _parent:
+        _parent.send(doing)
 
 
 def _environment(rank: int, count: int) -> dict[str, str]:
@@ -54,38 +85,52 @@ def _environment(rank: int, count: int) -> dict[str, str]:
 
 
 def _watch(ranks: list[tuple[BaseProcess, Connection]], timeout: float | None) -> None:
-    """Each rank's pipe gives an error and when it happened, or just closes when the rank ends."""
-    deadline = timeout and time.monotonic() + timeout
     running: dict[Any, int] = {receiver: rank for rank, (_, receiver) in enumerate(ranks)}
+    # A rank's own children may keep its pipe open, so its death is watched for too.
+    running |= {process.sentinel: rank for rank, (process, _) in enumerate(ranks)}
+    doing = "start-up"
     while running:
-        if not (ready := wait(running, deadline and deadline - time.monotonic())):
-            raise RunError(f"ranks {sorted(running.values())} were still running after {timeout:g} s")
+        if not (ready := wait(running, timeout)):
+            raise _SilenceError(f"no rank made progress for {timeout:g} s, in the {doing}")
         failures: list[tuple[float, Exception]] = []
-        for rank in map(running.pop, ready):
+        for rank in sorted({running[one] for one in ready}):
             process, receiver = ranks[rank]
-            try:
-                failures.append(receiver.recv())
-            except EOFError:
-                process.join()
-                if code := process.exitcode:
-                    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-                    how += ", which often means that memory ran out" if code == -signal.SIGKILL else ""
-                    # A death comes before the broken connections that the other ranks report.
-                    failures.append((0.0, RunError(f"rank {rank} {how}")))
+            message = _next_message(rank, process, receiver)
+            if isinstance(message, str):
+                doing = message
+            elif message:
+                failures.append(message)
+            else:
+                del running[receiver], running[process.sentinel]
         if failures:
             raise min(failures, key=lambda failure: failure[0])[1]
+    for process, _ in ranks:
+        process.join(timeout)
 
 
-def _rank(main: RankMain, address: str, environment: dict[str, str], log: Path | None, errors: Connection) -> None:
+def _next_message(rank: int, process: BaseProcess, receiver: Connection) -> Any:
+    with suppress(EOFError):
+        if receiver.poll():
+            return receiver.recv()
+    process.join()
+    code = process.exitcode or 0
+    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code} before its end"
+    how += ", which often means that memory ran out" if code == -signal.SIGKILL else ""
+    # A death comes before the broken connections that the other ranks report.
+    return 0.0, RunError(f"rank {rank} {how}")
+
+
+def _rank(main: RankMain, address: str, environment: dict[str, str], logs: Path | None, parent: Connection) -> None:
+    global _parent
+    _parent, rank = parent, int(environment["RANK"])
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent takes Ctrl-C, and stops everyone
     threading.Thread(target=_die_with_parent, daemon=True).start()
     # A forked rank starts with the server's environment, which may be older than the parent's.
     os.environ.clear()
     os.environ.update(environment)
-    if log:
-        with log.open("w") as file:
-            os.dup2(file.fileno(), 1)
-            os.dup2(file.fileno(), 2)
+    if logs:
+        os.setpgid(0, 0)  # it needs no terminal, and whatever it starts can be killed with it
+        postmortem.prepare(logs, rank)
     try:
         if threads := environment.get("OMP_NUM_THREADS"):
             import torch
@@ -93,13 +138,25 @@ def _rank(main: RankMain, address: str, environment: dict[str, str], log: Path |
             torch.set_num_threads(int(threads.partition(",")[0]))
         main(address)
     except Exception as error:
+        failed = time.monotonic()
+        if logs:
+            postmortem.keep_traceback(logs, rank, error)
         if not isinstance(error, ReftrainError | BrokenPipeError):
-            error = RunError(f"rank {environment['RANK']} failed:\n{traceback.format_exc()}")
-        errors.send((time.monotonic(), error))
-        signal.pause()  # until killed: leaving would break the others' collectives and bury the cause
+            cause = traceback.format_exception_only(error) if logs else ["\n", traceback.format_exc()]
+            error = RunError(f"rank {rank} failed: {''.join(cause)}")
+        parent.send((failed, error))
+        threading.Event().wait()  # until killed: leaving would break the others' collectives and bury the cause
+    parent.send(None)
+
+
+def _kill_group(leader: int) -> None:
+    if leader:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(leader, signal.SIGKILL)
 
 
 def _die_with_parent() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
+        _kill_group(os.getpid())
         os._exit(1)

@@ -1,22 +1,22 @@
 """Runs that several tests need, each made once."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
-from reftrain.config.launch import read_job
+from reftrain.config.launch import Job, read_job
 from reftrain.errors import ReftrainError, RunError
-from reftrain.harness.ranks import run_ranks
+from reftrain.harness.leases import lease, visible_gpus
+from reftrain.harness.ranks import RankMain, run_ranks
 from reftrain.harness.start import prepare
 from reftrain.record import Record, read_record
 
 if TYPE_CHECKING:
     from reftrain.train.events import Listener
-
-_TIMEOUT_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -24,20 +24,43 @@ class Runs:
     """Each run has a folder under `root`, with its record and its ranks' logs. xdist's workers share them."""
 
     root: Path
+    timeout: float = 600  # seconds without progress
+    runs_per_gpu: int = 1
+    _read: dict[str, Record] = field(default_factory=dict, init=False)
+
+    def path(self, name: str) -> Path:
+        return self.root / name / "record.json"
+
+    def once(self, name: str, make: Callable[[Path], None]) -> Record:
+        """`make` writes the record, the first time that anyone asks for `name`. A failure is remembered too."""
+        if name not in self._read:
+            record = self.path(name)
+            record.parent.mkdir(parents=True, exist_ok=True)
+            failure = record.with_name("failure.txt")
+            with FileLock(record.with_name("lock")):
+                if not (record.exists() or failure.exists()):
+                    try:
+                        make(record)
+                    except ReftrainError as error:
+                        failure.write_text(str(error), errors="backslashreplace")
+            if failure.exists():
+                raise RunError(f"the run {name} broke: {failure.read_text()}")
+            self._read[name] = read_record(record)
+        return self._read[name]
+
+    def train(self, name: str, job: Callable[[], Job], observers: Sequence[Callable[[], "Listener"]] = ()) -> Record:
+        def make(record: Path) -> None:
+            prepared = prepare(replace(job(), record=record), observers)
+            spec = prepared.job.spec
+            self.launch(prepared, spec.parallel.ranks, spec.device, record.parent)
+
+        return self.once(name, make)
 
     def get(self, name: str, arguments: Sequence[object], *observers: Callable[[], "Listener"]) -> Record:
-        """`arguments` are those of `reftrain train`. They are used only the first time that `name` is asked for."""
-        folder = self.root / name
-        folder.mkdir(parents=True, exist_ok=True)
-        record, failure = folder / "record.json", folder / "failure.txt"
-        with FileLock(folder / "lock"):
-            if not (record.exists() or failure.exists()):
-                try:
-                    job = read_job([*map(str, arguments), "--record", str(record)], environment={})
-                    ranks = job.spec.parallel.ranks
-                    run_ranks(prepare(job, observers), ranks, logs=folder, timeout=_TIMEOUT_SECONDS)
-                except ReftrainError as error:
-                    failure.write_text(str(error))
-        if failure.exists():
-            raise RunError(f"the run {name} broke (logs in {folder}): {failure.read_text()}")
-        return read_record(record)
+        """`arguments` are those of `reftrain train`."""
+        return self.train(name, lambda: read_job(list(map(str, arguments)), environment={}), observers)
+
+    def launch(self, main: RankMain, ranks: int, device: str, logs: Path) -> None:
+        gpus = () if device == "cpu" else visible_gpus()
+        with lease(gpus, ranks, self.runs_per_gpu) if gpus else nullcontext({}) as environment:
+            run_ranks(main, ranks, logs=logs, timeout=self.timeout, environment=environment)

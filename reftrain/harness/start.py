@@ -30,7 +30,7 @@ class Prepared:
     def __call__(self, rendezvous: str) -> None:
         from reftrain.harness.job import train_rank
 
-        train_rank(self.job.spec, self.resume, self.job.record, self.observers, rendezvous)
+        train_rank(self.job, self.resume, self.observers, rendezvous)
 
 
 def host_bytes() -> int:

@@ -1,15 +1,14 @@
 """The meter for GPUs."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from reftrain.measure.meter import largest_by_line, origin_of
+from reftrain.measure.meter import Result, largest_by_line, origin_of
 from reftrain.record import Allocation
 
 Event = Mapping[str, Any]
@@ -22,7 +21,8 @@ class CudaMeter:
 
     def __init__(self, *, history: bool) -> None:
         self._history = history
-        self._events_before = self._earlier_peak = 0
+        self._events_seen = self._earlier_peak = 0
+        self._alive: list[Event] = []
 
     def _statistic(self, name: str, which: str) -> int:
         return int(torch.cuda.memory_stats_as_nested_dict()[name]["all"][which])
@@ -41,20 +41,21 @@ class CudaMeter:
         torch.cuda.reset_peak_memory_stats()
         self._earlier_peak = 0
 
-    @contextmanager
-    def aside(self) -> Iterator[None]:
+    def aside(self, work: Callable[[], Result]) -> Result:
+        """`work` must leave nothing on the device."""
         peak = self.peak()
-        yield
+        result = work()
         self.reset_peak()
         self._earlier_peak = peak
+        return result
 
     def alive_at_peak(self) -> list[Allocation]:
         """Since the last call. Needs the allocator's history."""
         if not self._history:
             return []
         events = self._events()
-        alive = alive_at_peak(events, self._events_before)
-        self._events_before = len(events)
+        alive, self._alive = replay(self._alive, events[self._events_seen :])
+        self._events_seen = len(events)
         stacks = ((((frame["filename"], frame["line"]) for frame in event["frames"]), event["size"]) for event in alive)
         return largest_by_line((origin_of(stack), size) for stack, size in stacks)
 
@@ -79,17 +80,19 @@ class CudaMeter:
         return before - self.current()
 
 
-def alive_at_peak(events: Sequence[Event], start: int) -> Iterable[Event]:
-    """Replay the allocator's history to its highest point from event `start` on."""
-    signs = {"alloc": 1, "free_completed": -1}
-    totals = list(accumulate((signs.get(event["action"], 0) * event["size"] for event in events[start:]), initial=0))
-    alive = {}
-    for event in events[: start + totals.index(max(totals))]:
-        if event["action"] == "alloc":
+def replay(before: Iterable[Event], events: Iterable[Event]) -> tuple[list[Event], list[Event]]:
+    """The allocations alive at the highest point of `events` and at their end, without those made aside."""
+    alive = {event["addr"]: event for event in before}
+    at_peak, above_peak = list(alive.values()), 0
+    for event in events:
+        if event["action"] == "alloc" and all(frame["name"] != "aside" for frame in event["frames"]):
             alive[event["addr"]] = event
-        elif event["action"] == "free_completed":
-            alive.pop(event["addr"], None)
-    return alive.values()
+            above_peak += event["size"]
+            if above_peak > 0:
+                at_peak, above_peak = list(alive.values()), 0
+        elif event["action"] == "free_completed" and event["addr"] in alive:
+            above_peak -= alive.pop(event["addr"])["size"]
+    return at_peak, list(alive.values())
 
 
 @contextmanager

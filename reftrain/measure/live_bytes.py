@@ -2,15 +2,14 @@
 
 import sys
 import weakref
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from reftrain.measure.meter import Origin, largest_by_line, origin_of
+from reftrain.measure.meter import Origin, Result, largest_by_line, origin_of
 from reftrain.record import Allocation
 
 
@@ -80,9 +79,9 @@ class LiveBytesMeter(TorchDispatchMode):
     def alive_at_peak(self) -> list[Allocation]:
         return largest_by_line((live.origin, live.size) for live in self._at_peak.values())
 
-    def aside(self) -> AbstractContextManager[object]:
-        hidden: AbstractContextManager[object] = _disable_current_modes()
-        return hidden
+    def aside(self, work: Callable[[], Result]) -> Result:
+        with _disable_current_modes():
+            return work()
 
     def reserved(self) -> None:
         return None

@@ -2,20 +2,21 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable
 from functools import cache
 from itertools import islice
-from typing import Protocol
+from pathlib import Path
+from typing import Protocol, TypeVar
 
 import torch
 
 from reftrain.record import Allocation
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_MEASURING = os.path.dirname(__file__) + os.sep
+_HERE = Path(__file__).parent
+_NOT_THE_TRAINER = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, _HERE, _HERE.parent / "audit"))
 _LINES_KEPT = 12
 
+Result = TypeVar("Result")
 # A file and a line, innermost first.
 Origin = tuple[tuple[str, int], ...]
 
@@ -31,8 +32,8 @@ class Meter(Protocol):
 
     def alive_at_peak(self) -> list[Allocation]: ...
 
-    def aside(self) -> AbstractContextManager[object]:
-        """For whoever watches the run: the temporaries made in this block are not the trainer's."""
+    def aside(self, work: Callable[[], Result]) -> Result:
+        """For whoever watches the run: the temporaries that `work` makes are not the trainer's."""
 
     def reserved(self) -> int | None:
         """The most that the allocator has held, if it keeps a cache."""
@@ -46,7 +47,7 @@ class Meter(Protocol):
 
 @cache
 def _is_ours(file: str) -> bool:
-    return not file.startswith((_TORCH, _MEASURING))
+    return not file.startswith(_NOT_THE_TRAINER)
 
 
 def origin_of(stack: Iterable[tuple[str, int]]) -> Origin:

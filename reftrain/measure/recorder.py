@@ -1,6 +1,8 @@
 """The listener that turns a run into a record."""
 
 import platform
+import sys
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Literal
@@ -8,10 +10,10 @@ from typing import Literal
 import torch
 
 from reftrain import __version__
-from reftrain.measure import digest
+from reftrain.measure.digest import Fingerprint, Rows, combine, digest_of, fingerprints
 from reftrain.measure.phases import PhaseMemory
 from reftrain.model.parameters import largest_parameter_bytes, parameters
-from reftrain.record import Evaluation, PhaseName, Rank, Record, State, Step, write_record
+from reftrain.record import Audit, Evaluation, PhaseName, Rank, Record, State, Step, write_record
 from reftrain.train.events import Listener
 from reftrain.train.trainer import Trainer
 
@@ -21,14 +23,22 @@ def memory_record(trainer: Trainer, memory: PhaseMemory, figures: str) -> Record
     device, fp8 = trainer.world.device, trainer.spec.precision.fp8
     environment = {
         "reftrain": __version__,
+        "python": platform.python_version(),
         "torch": str(torch.__version__),
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU",
+        "device": f"{platform.machine()} CPU",
         "collectives": trainer.world.collectives,
         "figures": figures,
         "memory": memory.meter.description,
         "mxfp8": "emulated" if fp8 else None,
         "mxfp8_backend": trainer.backend.name if fp8 else None,
     }
+    if device.type == "cuda":
+        environment |= {
+            "device": torch.cuda.get_device_name(device),
+            "gpus": str(min(torch.cuda.device_count(), trainer.spec.parallel.ranks)),
+            "cuda": torch.version.cuda,
+            "triton": getattr(sys.modules.get("triton"), "__version__", None),
+        }
     return Record(
         spec=asdict(trainer.spec),
         environment=environment,
@@ -42,8 +52,12 @@ def memory_record(trainer: Trainer, memory: PhaseMemory, figures: str) -> Record
 
 
 class Recorder(Listener):
-    def __init__(self, memory: PhaseMemory, path: Path) -> None:
-        self._memory, self._path = memory, path
+    """An audited run's state is fingerprinted after every phase, and any other's at loads and saves."""
+
+    def __init__(
+        self, memory: PhaseMemory, path: Path, labels: Mapping[str, str], audit: Callable[[], Audit] | None
+    ) -> None:
+        self._memory, self._path, self._labels, self._audit = memory, path, labels, audit
         self._steps: list[Step] = []
         self._evaluations: list[Evaluation] = []
         self._states: list[State] = []
@@ -55,31 +69,43 @@ class Recorder(Listener):
         self._evaluations.append(evaluation)
 
     def phase_ended(self, trainer: Trainer, name: PhaseName) -> None:
-        if name == "load" or name == "save":
-            with self._memory.meter.aside():
-                self._states.append(_state(trainer, name))
+        if self._audit or name in ("load", "save"):
+            self._states.append(self._memory.meter.aside(lambda: _state(trainer, name)))
 
     def finished(self, trainer: Trainer) -> None:
         record, end = memory_record(trainer, self._memory, "measured"), _state(trainer, "end")
-        ranks = trainer.world.host.gather_objects(replace(record.ranks[0], weights=_weights(trainer)))
+        rank = replace(record.ranks[0], weights=_weights(trainer), audit=self._audit() if self._audit else None)
+        ranks = trainer.world.host.gather_objects(rank)
         if trainer.world.rank == 0:
-            record = replace(record, steps=self._steps, evaluations=self._evaluations, ranks=ranks)
-            write_record(replace(record, states=[*self._states, end], state_digest=end.digest), self._path)
+            record = replace(record, steps=self._steps, evaluations=self._evaluations, labels=dict(self._labels))
+            write_record(replace(record, states=[*self._states, end], state_digest=end.digest, ranks=ranks), self._path)
 
 
-def _state(trainer: Trainer, event: Literal["load", "save", "end"]) -> State:
-    tensors = digest.combine(trainer.world.host.gather_objects(digest.partial_sums(trainer.owned_state())))
-    progress = asdict(trainer.progress)
-    return State(event, progress, tensors, digest.digest_of_state(progress, tensors))
+def _state(trainer: Trainer, event: PhaseName | Literal["end"]) -> State:
+    owned = [
+        Rows(piece.name, piece.first_row, piece.values.view(-1, piece.shape[-1] if len(piece.shape) > 1 else 1))
+        for piece in trainer.owned_state()
+    ]
+    by_rank = trainer.world.host.gather_objects(fingerprints(owned))
+    whole, progress = sorted(combine(by_rank).items()), asdict(trainer.progress)
+    tensors = {name: fingerprint.digest for name, fingerprint in whole}
+    return State(
+        event,
+        progress,
+        tensors,
+        digest_of([progress, tensors]),
+        sketches={name: list(fingerprint.sketch) for name, fingerprint in whole},
+        shares={name: [share.get(name, Fingerprint()).digest[:8] for share in by_rank] for name in tensors},
+    )
 
 
 def _weights(trainer: Trainer) -> dict[str, str]:
-    digests = {}
+    pieces = [] if trainer.expert_bias is None else [Rows("expert_bias", 0, trainer.expert_bias)]
     for parameter in parameters(trainer.spec.model):
         weight = trainer.model.weights[parameter.name]
-        quantized = trainer.spec.precision.fp8 and parameter.quantizable
-        tensors = weight.quantized().tensors() if quantized else [weight.values()]
-        digests[parameter.name] = digest.digest_of_bytes(tensors)
-    if trainer.expert_bias is not None:
-        digests["expert_bias"] = digest.digest_of_bytes([trainer.expert_bias])
-    return digests
+        if trainer.spec.precision.fp8 and parameter.quantizable:
+            for index, tensor in enumerate(weight.quantized().tensors()):
+                pieces.append(Rows(parameter.name, index * parameter.rows, tensor.view(torch.uint8)))
+        else:
+            pieces.append(Rows(parameter.name, 0, weight.values()))
+    return {name: fingerprint.digest for name, fingerprint in fingerprints(pieces).items()}

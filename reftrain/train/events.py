@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 from reftrain.record import Evaluation, PhaseName, Step
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from reftrain.train.trainer import Trainer
 
 
@@ -16,6 +18,9 @@ class Listener:
 
     def phase_ended(self, trainer: "Trainer", name: PhaseName) -> None:
         """Not called for a phase that raised."""
+
+    def forward_started(self, trainer: "Trainer", batch: "Tensor") -> None:
+        """One microbatch of a step or an evaluation, [sequences, length + 1]."""
 
     def gradients_ready(self, trainer: "Trainer") -> None:
         """Each bucket's `grad_shard` holds the step's gradient, not yet clipped."""

@@ -146,6 +146,8 @@ class Trainer:
             yield torch.tensor(self._samples[part].batch(first + start, size), device=self.world.device)
 
     def _forward(self, batch: Tensor) -> tuple[Tensor, Output]:
+        for listener in self._listeners:
+            listener.forward_started(self, batch)
         output = self.model(batch[:, :-1])
         return cross_entropy(output.logits, batch[:, 1:].flatten()).mean(), output
 

@@ -9,7 +9,7 @@ MODEL=(
     --untie-embeddings-and-output-weights --disable-bias-linear --attention-dropout 0 --hidden-dropout 0
 )
 MOE=(
-    --num-experts 8 --moe-ffn-hidden-size 32 --moe-router-topk 2 --moe-router-num-groups 4 --moe-router-group-topk 2
+    --num-experts 8 --moe-ffn-hidden-size 32 --moe-router-topk 2 --moe-router-num-groups 2 --moe-router-group-topk 1
     --moe-router-score-function sigmoid --moe-router-enable-expert-bias --moe-router-topk-scaling-factor 2.5
     --moe-router-load-balancing-type seq_aux_loss --moe-aux-loss-coeff 1e-2 --moe-router-dtype fp32
 )

@@ -1,0 +1,23 @@
+"""What each tier needs of the machine."""
+
+import importlib.util
+
+from reftrain.harness.leases import visible_gpus
+
+_BLACKWELL = (10, 11)
+
+
+def missing_hardware(tier: str, *, rehearsal: bool) -> str | None:
+    if tier == "cpu" or (tier == "gb200" and rehearsal):
+        return None
+    gpus = visible_gpus()
+    if tier == "gpu":
+        return None if gpus else "needs a CUDA device, and torch finds none"
+    if len(gpus) < 4 or any(gpu.capability not in _BLACKWELL for gpu in gpus):
+        found = ", ".join(gpu.name for gpu in gpus) or "none"
+        return f"needs four Blackwell GPUs, and torch finds {found}; --reftrain-rehearsal runs a smaller model here"
+    return None if importlib.util.find_spec("transformer_engine") else "needs Transformer Engine, which is not installed"
+
+
+def device_of(tier: str) -> str:
+    return "cuda" if tier == "gpu" or (tier == "gb200" and visible_gpus()) else "cpu"
