@@ -1,7 +1,12 @@
 import pytest
 
 from reftrain.cli import main
-from reftrain.conformance.conftest import device, matrix  # noqa: F401
+from reftrain.conformance.conftest import matrix_of, shared_folder  # noqa: F401
+
+
+@pytest.fixture
+def matrix(matrix_of):  # noqa: F811
+    return matrix_of("cpu")
 
 
 @pytest.fixture

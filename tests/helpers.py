@@ -8,18 +8,16 @@ import pytest
 import torch
 
 from reftrain.config.launch import read_job
-from reftrain.conformance.matrix import SCENARIO
 from reftrain.model.gpt import GPT
 from reftrain.model.linear import plain_linear
 from reftrain.model.parameters import parameters
 from reftrain.parallel.dispatch import AllToAllRoute
 from reftrain.parallel.group import Group
+from reftrain.suite.scenario import SCENARIO
 
 DATA = Path(__file__).with_name("data")
 SHARED = Path(__file__).parents[2] / "shared"
 ALONE = Group(None, rank=0, size=1)
-
-on_cpu = pytest.mark.parametrize("device", ["cpu"], indirect=True)
 
 
 def shared(name):

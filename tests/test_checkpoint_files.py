@@ -6,16 +6,15 @@ import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from reftrain.checks import equality
-from reftrain.conformance.matrix import BASELINE, SCENARIO
-from reftrain.conformance.observers import FirstStep, read_first_step
 from reftrain.errors import RunError
 from reftrain.harness.start import prepare
 from reftrain.record import read_record
+from reftrain.suite.cases import BASELINE, MXFP8
+from reftrain.suite.scenario import SCENARIO
 from reftrain.train import checkpoint
 from reftrain.train.events import Listener
-from tests.helpers import DATA, job_of, on_cpu
-
-pytestmark = on_cpu
+from tests.first_step import FirstStep, read_first_step
+from tests.helpers import DATA, job_of
 
 
 @pytest.fixture
@@ -112,7 +111,7 @@ class WritesLate(Listener):
 
 
 def test_asynchronous_save_lets_training_go_on_and_keeps_its_own_step(matrix, tmp_path):
-    matrix.run("late", *BASELINE.flags, "--save", tmp_path, "--async-save", "--exit-interval", 3, observer=WritesLate)
+    matrix.run("late", *MXFP8, "--save", tmp_path, "--async-save", "--exit-interval", 3, observer=WritesLate)
     resumed = matrix.run("from-late", "--load", tmp_path, "--ckpt-step", 2, "--exit-interval", 3)
     assert equality.loads_what_was_saved(matrix[BASELINE], resumed).passed
 

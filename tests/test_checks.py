@@ -10,12 +10,11 @@ import pytest
 import torch
 
 from reftrain.checks import equality, memory
-from reftrain.conformance.matrix import BASELINE, Arm
 from reftrain.model.parameters import parameters
+from reftrain.suite.cases import BASELINE, MXFP8, Arm
 from reftrain.train.events import Listener
-from tests.helpers import on_cpu, scenario_spec
+from tests.helpers import scenario_spec
 
-pytestmark = on_cpu
 GATHER = Arm("reuse", overlap=True)
 RESUMED = replace(GATHER, resumed=True)
 
@@ -108,7 +107,7 @@ class KeepsWhatItLoaded(DequantizesOnLoad):
 
 
 def resume_with(matrix, fault):
-    return matrix.run(fault.__name__, *GATHER.flags, *matrix.resume_flags(GATHER), observer=fault)
+    return matrix.run(fault.__name__, *MXFP8, *GATHER.flags, *matrix.resume_flags(GATHER), observer=fault)
 
 
 def test_the_reported_bug_hides_from_every_rule_but_the_load_budget(matrix):
@@ -144,7 +143,7 @@ class Takes(Listener):
 
 
 def run_taking(matrix, tmp_path, phase, size, keeps):
-    flags = [*GATHER.flags, "--save", tmp_path, "--exit-interval", 3]
+    flags = [*MXFP8, *GATHER.flags, "--save", tmp_path, "--exit-interval", 3]
     return matrix.run(f"takes-{phase}-{keeps}", *flags, observer=partial(Takes, phase, size, keeps))
 
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from reftrain.cli import main
-from reftrain.conformance.test_full_size import GB200
+from reftrain.suite.scenario import GB200
 from tests.helpers import shared
 
 MIB = 2**20

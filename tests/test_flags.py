@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from reftrain.config import catalog
-from reftrain.conformance.matrix import SCENARIO
 from reftrain.errors import InputError
+from reftrain.suite.scenario import SCENARIO
 from tests.helpers import job_of, scenario_spec
 
 FP8 = "--bf16 --fp8-format e4m3"

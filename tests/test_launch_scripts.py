@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from reftrain.config import unknown
 from reftrain.config.flags import Flags
 from reftrain.config.launch import read_launch
-from reftrain.conformance.matrix import SCENARIO
 from reftrain.errors import InputError
+from reftrain.suite.scenario import SCENARIO
 from tests.helpers import job_of, shared
 
 RUN = "python pretrain_gpt.py"

@@ -1,15 +1,16 @@
 import linecache
 import re
+from itertools import product
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 from reftrain.measure import digest
-from reftrain.measure.cuda_meter import alive_at_peak
+from reftrain.measure.cuda_meter import replay
 from reftrain.measure.live_bytes import LiveBytesMeter
 from reftrain.measure.phases import PhaseMemory
-from reftrain.record import Phase
-from reftrain.train.state import Piece
+from reftrain.record import Phase, sketch_error
 
 
 def test_meter_counts_storages_once_and_until_their_last_view_dies():
@@ -51,10 +52,19 @@ def test_meter_names_what_was_alive_at_the_peak():
 
 
 def test_allocator_history_is_replayed_to_the_peak_of_the_phase():
-    history = [("alloc", 1, 99), ("free_completed", 1, 99), ("alloc", 2, 5)]  # before the phase
-    history += [("segment_alloc", 9, 500), ("alloc", 1, 7), ("free_completed", 1, 7), ("alloc", 3, 6)]
-    events = [{"action": action, "addr": address, "size": size} for action, address, size in history]
-    assert [event["size"] for event in alive_at_peak(events, 3)] == [5, 7]
+    def events(*history):
+        return [dict(action=what, addr=at, size=size, frames=[{"name": by}]) for what, at, size, by in history]
+
+    _, alive = replay([], events(("alloc", 1, 99, "step"), ("free_completed", 1, 99, ""), ("alloc", 2, 5, "step")))
+    phase = [("segment_alloc", 9, 500, ""), ("alloc", 1, 7, "step"), ("free_completed", 1, 7, "")]
+    phase += [("alloc", 1, 80, "aside"), ("free_completed", 1, 80, ""), ("alloc", 3, 6, "step")]
+    assert [[event["size"] for event in found] for found in replay(alive, events(*phase))] == [[5, 7], [5, 6]]
+
+
+def test_work_done_aside_is_not_counted():
+    with LiveBytesMeter() as meter:
+        assert meter.aside(lambda: torch.ones(1000).sum().item()) == 1000
+    assert meter.peak() == 0
 
 
 def test_workspaces_are_charged_from_the_first_forward_pass_on():
@@ -65,13 +75,24 @@ def test_workspaces_are_charged_from_the_first_forward_pass_on():
     assert [tuple(phase.owners.values()) for phase in memory.phases] == [(0, 0), (0, 1), (64, 0), (64, 1)]
 
 
-def test_digest_ignores_the_cut_and_nothing_else():
-    def digest_of(matrix, *cuts):
-        pieces = [Piece("x", (6, 4), (a, 0), matrix[a:b]) for a, b in zip((0, *cuts), (*cuts, 6), strict=True)]
-        return digest.combine(digest.partial_sums([piece]) for piece in pieces)["x"]
+def fingerprint_of(matrix, *cuts):
+    ends = zip((0, *cuts), (*cuts, len(matrix)), strict=True)
+    return digest.combine(digest.fingerprints([digest.Rows("x", a, matrix[a:b])]) for a, b in ends)["x"]
 
-    matrix = torch.arange(24.0).view(6, 4)
-    signed_zero = matrix.clone()
-    signed_zero[0, 0] = -0.0
-    assert digest_of(matrix) == digest_of(matrix, 1, 5)
-    assert len({digest_of(one) for one in (matrix, signed_zero, matrix[[1, 0, 2, 3, 4, 5]])}) == 3
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.uint8])
+def test_digest_ignores_the_cut_and_sees_every_bit_and_every_move(dtype):
+    matrix = torch.arange(24).view(6, 4).to(dtype)
+    assert fingerprint_of(matrix).digest == fingerprint_of(matrix, 1, 5).digest
+    others = [matrix[[1, 0, 2, 3, 4, 5]], matrix[:, [1, 0, 2, 3]]]
+    for byte, bit in product(range(matrix.nbytes), range(8)):
+        others.append(matrix.clone())
+        others[-1].view(torch.uint8).view(-1)[byte] ^= 1 << bit
+    assert len({fingerprint_of(one).digest for one in (matrix, *others)}) == len(others) + 1
+
+
+@pytest.mark.parametrize("shape", [(256, 64), (24, 1)])
+@pytest.mark.parametrize("size", [1e-5, 0.3])
+def test_sketches_give_the_size_of_an_error(shape, size):
+    due, noise = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0))
+    assert size / 3 < sketch_error(fingerprint_of(due + size * noise, 7).sketch, fingerprint_of(due).sketch) < size * 3

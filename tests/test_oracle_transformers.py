@@ -4,11 +4,11 @@ import pytest
 import torch
 from transformers import Glm4MoeConfig, Glm4MoeForCausalLM
 
-from reftrain.conformance.observers import FirstStep, read_first_step
 from reftrain.data.samples import Samples, split_corpus
 from reftrain.model.ops import cross_entropy
 from reftrain.model.parameters import parameters
-from tests.helpers import local_model, on_cpu, relative_error, scenario_spec
+from tests.first_step import FirstStep, read_first_step
+from tests.helpers import local_model, relative_error, scenario_spec
 
 pytestmark = pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")
 
@@ -107,7 +107,6 @@ def test_logits_and_gradients(flags, padding):
     assert_gradients_match(spec, grads, theirs)
 
 
-@on_cpu
 def test_whole_step_on_four_ranks_against_transformers_and_torch_adamw(matrix):
     flags = f"{GLM_ROUTING} --mock-data --global-batch-size 16 --exit-interval 1"
     record = matrix.run("against-transformers", "--without", "data-path", *flags.split(), observer=FirstStep)

@@ -9,14 +9,13 @@ import torch
 from reftrain.checks import memory
 from reftrain.cli import main
 from reftrain.config.spec import spec_from_dict
-from reftrain.conformance.matrix import MXFP8, SCENARIO, Arm
-from reftrain.conformance.test_full_size import GB200
 from reftrain.standin.peers import MirrorPeers
 from reftrain.standin.trace import trace
-from tests.helpers import job_of, on_cpu, scenario_spec, shared
+from reftrain.suite.cases import MXFP8, Arm
+from reftrain.suite.scenario import GB200, SCENARIO
+from tests.helpers import job_of, scenario_spec, shared
 
 
-@on_cpu
 @pytest.mark.parametrize("rank", [0, 3])
 def test_trace_holds_what_a_real_rank_holds(matrix, rank):
     real = matrix[Arm("reuse", overlap=True, resumed=True)]

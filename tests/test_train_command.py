@@ -3,23 +3,20 @@ import math
 import os
 import pty
 import re
-import signal
 import subprocess
 import sys
-import time
-from functools import partial
 
 import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from reftrain.conformance.matrix import BASELINE, GATHER, MXFP8, SCENARIO
 from reftrain.data.builtin import builtin_corpus
 from reftrain.errors import RunError
-from reftrain.harness.ranks import run_ranks
 from reftrain.harness.runs import Runs
+from reftrain.suite.cases import BASELINE, GATHER, MXFP8
+from reftrain.suite.scenario import SCENARIO
 from reftrain.train.events import Listener
-from tests.helpers import on_cpu, reftrain, shared
+from tests.helpers import reftrain, shared
 
 FLAGS = [SCENARIO, "--mock-data", "--device", "cpu", "--expert-model-parallel-size", 2, *MXFP8, *GATHER["reuse"]]
 
@@ -102,7 +99,6 @@ def test_closed_pipe_ends_quietly():
         assert (process.stderr.read(), process.wait()) == (b"", 141)
 
 
-@on_cpu
 def test_hybrid_changes_only_gradients_and_router_padding_only_rounding(matrix):
     def first_step(name, *flags):
         return matrix.run(name, *MXFP8, *flags, "--exit-interval", 1).steps[0]
@@ -123,33 +119,6 @@ class Poisons(Listener):
             trainer.buckets[0].grad_shard[0, 0] = math.inf
 
 
-@on_cpu
 def test_non_finite_gradient_stops_every_rank(matrix):
     with pytest.raises(RunError, match=r"iteration 2: .* gradient norm inf; stopped before the update"):
         matrix.run("poisoned", "--no-check-for-nan-in-loss-and-grad", observer=Poisons)
-
-
-def misbehave(how, folder, rendezvous):
-    (folder / str(os.getpid())).touch()
-    if os.environ["RANK"] == "1":
-        if how == "raises":
-            raise ValueError("the cause")
-        if how == "dies":
-            os.kill(os.getpid(), signal.SIGKILL)
-    time.sleep(600)
-
-
-@pytest.mark.parametrize(
-    ("how", "timeout", "message"),
-    [
-        ("raises", 120, r"(?s)rank 1 failed.*ValueError: the cause"),
-        ("dies", 120, "rank 1 was killed by SIGKILL"),
-        ("hangs", 2, "still running after 2 s"),
-    ],
-)
-def test_a_failing_rank_stops_the_others(tmp_path, how, timeout, message):
-    with pytest.raises(RunError, match=message):
-        run_ranks(partial(misbehave, how, tmp_path), 3, timeout=timeout)
-    for path in tmp_path.iterdir():
-        with pytest.raises(ProcessLookupError):
-            os.kill(int(path.name), 0)

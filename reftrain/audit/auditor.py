@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -16,7 +16,6 @@ from reftrain.audit.collectives import CollectiveWatch
 from reftrain.audit.weights import WeightWatch
 from reftrain.measure.digest import digest_of
 from reftrain.measure.meter import Meter
-from reftrain.model.weight import Weight
 from reftrain.mxfp8.backend import Backend
 from reftrain.mxfp8.format import E4M3, Element, Quantized
 from reftrain.parallel.group import Group
@@ -33,7 +32,6 @@ class Auditor(Listener):
         self.meter = meter
         self.phases: list[PhaseAudit] = []
         self._codec: dict[str, str] = {}
-        self._unwatched: Mapping[str, Weight] = {}
         self._weights = WeightWatch(meter)
         self._collectives = CollectiveWatch(meter, lambda: self._weights.reads)
         self._may_write = threading.Event()
@@ -66,7 +64,6 @@ class Auditor(Listener):
 
     def phase_ended(self, trainer: Trainer, name: PhaseName) -> None:
         if name == "build":
-            self._unwatched = trainer.model.weights
             trainer.model = replace(trainer.model, weights=self._weights.watched(trainer))
             self._codec = self.meter.aside(lambda: try_known_vectors(trainer.backend, trainer.world.device))
 
@@ -78,9 +75,6 @@ class Auditor(Listener):
 
     def saved(self, trainer: Trainer, iteration: int) -> None:
         self.phases[-1].save_completed = True
-
-    def finished(self, trainer: Trainer) -> None:
-        trainer.model = replace(trainer.model, weights=self._unwatched)
 
     def _on_a_slow_disk(self, save: Callable[..., Any]) -> Callable[..., Any]:
         """An asynchronous save is held until the next step has changed the state, so a race is always lost."""

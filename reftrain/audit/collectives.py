@@ -1,7 +1,7 @@
 """Watches torch.distributed itself for what moves gradients and weights.
 
 On a CPU it also takes the luck out of races. A collective works on a copy made as it starts, and its result
-lands only when it is awaited. Reading too early then always reads stale data, and writing too early is seen.
+lands only when it is awaited. Reading too early then always reads stale data; writing too early is seen, and wins.
 """
 
 from collections.abc import Callable, Iterator
@@ -61,7 +61,7 @@ class CollectiveWatch:
                     disturbed = self._meter.aside(lambda: _contents(held) != before)
                     overlapped = self._weight_reads() > reads
                     started[index] = replace(started[index], awaited=True, overlapped=overlapped, disturbed=disturbed)
-                    if copies:
+                    if copies and not disturbed:
                         self._meter.aside(lambda: tensors[0].copy_(copies[0]))
 
             if work is None:

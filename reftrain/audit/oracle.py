@@ -127,7 +127,10 @@ class Oracle(Listener):
 
     def _repeat_evaluation(self, trainer: Trainer, evaluation: Evaluation) -> Errors:
         spec, microbatches = trainer.spec, self._everyones(trainer)
-        first, count = self._validated * (evaluation.part == "validation"), spec.data.eval_iters * spec.data.global_batch
+        first, count = (
+            self._validated * (evaluation.part == "validation"),
+            spec.data.eval_iters * spec.data.global_batch,
+        )
         self._validated += count
         if trainer.world.rank:
             return {}
@@ -179,7 +182,9 @@ def _update_errors(
     for parameter, grad in gradients.items():
         names = [f"{kind}.{parameter}" for kind in ("master", "exp_avg", "exp_avg_sq")]
         master, mean, square = (before[name] for name in names)
-        for name, due in zip(names, adamw(master, mean, square, grad * shrink, spec.optimizer, rate, step), strict=True):
+        for name, due in zip(
+            names, adamw(master, mean, square, grad * shrink, spec.optimizer, rate, step), strict=True
+        ):
             errors[name] = _change_error(before[name], after[name], due)
     return errors
 
@@ -188,7 +193,9 @@ def _bias_error(spec: Spec, before: Tensors, read: Sequence[_Microbatch], after:
     if (moe := spec.model.moe) is None or moe.bias_rate is None:
         return {}
     by_layer = np.concatenate([microbatch.routes for microbatch in read], axis=1)
-    counts = torch.tensor(np.array([np.bincount(routes.ravel(), minlength=moe.experts) for routes in by_layer])).double()
+    counts = torch.tensor(
+        np.array([np.bincount(routes.ravel(), minlength=moe.experts) for routes in by_layer])
+    ).double()
     due = before["expert_bias"] + moe.bias_rate * (counts.mean(1, keepdim=True) - counts).sign()
     return {"expert_bias": _change_error(before["expert_bias"], after["expert_bias"], due)}
 

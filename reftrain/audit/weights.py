@@ -73,7 +73,9 @@ class WeightWatch:
     def _learn(self, trainer: Trainer) -> None:
         world, bias = trainer.world, trainer.expert_bias
         own_bias = fingerprints([] if bias is None else [Rows("expert_bias", 0, bias)])
-        shares, biases = zip(*world.host.gather_objects((combine(_due_from_own_masters(trainer)), own_bias)), strict=True)
+        shares, biases = zip(
+            *world.host.gather_objects((combine(_due_from_own_masters(trainer)), own_bias)), strict=True
+        )
         experts = {parameter.name for parameter in parameters(trainer.spec.model) if parameter.is_expert}
         replicas = combine(shares[world.expert_peers.rank :: world.expert_peers.size])
         self._due = combine(shares) | {key: due for key, due in replicas.items() if key.partition(",")[0] in experts}

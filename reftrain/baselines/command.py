@@ -15,7 +15,7 @@ from reftrain.errors import CheckError, InputError, RunError
 from reftrain.files import make_folder, replacing
 from reftrain.record import Record, read_record
 from reftrain.report.table import aligned
-from reftrain.report.text import plain
+from reftrain.report.text import visible
 from reftrain.suite.hardware import missing_hardware
 from reftrain.suite.matrix import Matrix
 from reftrain.suite.plan import Judgement, plan
@@ -124,7 +124,7 @@ def run(options: argparse.Namespace) -> int:
     for record in records:
         path = path_of(record, options.baselines)
         standings[path], changes = _comparison(record, path, replacing_it=updating)
-        print(plain("\n".join([f"{path}: {standings[path]}", *_table(changes)])))
+        print(visible("\n".join([f"{path}: {standings[path]}", *_table(changes)])))
     if not updating:
         return 1 if "failed" in standings.values() else 3 if "new" in standings.values() else 0
     # Every file is written before any takes its place.

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict
 
 from reftrain.checks.verdict import Problems, Verdict, each_audit
 from reftrain.config.spec import BLOCK, Spec, spec_from_dict
@@ -40,7 +39,7 @@ def ran_every_phase(run: Record) -> Verdict:
         problems.append(f"{len(run.ranks)} of {spec.parallel.ranks} ranks left figures")
     if (logged := [f"step {step.iteration}" for step in run.steps]) != [one for one in due if one.startswith("step")]:
         problems.append(f"it logged {', '.join(logged) or 'no step'}, which is not every step once")
-    for entry in map(asdict, [*run.steps, *run.evaluations]):
+    for entry in map(vars, [*run.steps, *run.evaluations]):
         unbounded = (name for name, value in entry.items() if isinstance(value, float) and not math.isfinite(value))
         problems += [f"step {entry['iteration']}: {name} is {entry[name]}" for name in unbounded]
     return Verdict("every load, step, evaluation and save that was due took place, with finite results", problems)

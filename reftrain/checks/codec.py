@@ -6,7 +6,7 @@ from reftrain.checks.verdict import Problems, Verdict, each_audit
 from reftrain.record import Audit, Rank, Record
 
 # A block's first values (the rest are zero), and the scale and bytes that Transformer Engine makes of them.
-QUANTIZED = [
+QUANTIZED: list[tuple[str, list[float], str]] = [
     ("e4m3", [0.0, -0.0], "00: 00 80"),
     ("e4m3", [1, -1, 0.5], "77: 78 f8 70"),
     ("e4m3", [448, 1], "7f: 7e 38"),
@@ -33,7 +33,7 @@ def dequantizing(way: str, scale: int) -> str:
 
 
 def gives_known_vectors(run: Record) -> Verdict:
-    due = {}
+    due: dict[str, str] = {}
     for way in ORIENTATIONS:
         due |= {quantizing(way, element, values): block for element, values, block in QUANTIZED}
         due |= {dequantizing(way, scale): repr(value) for scale, value in DEQUANTIZED.items()}

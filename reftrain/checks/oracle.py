@@ -1,4 +1,4 @@
-"""A run against its plain, unsharded repeat. Tensors are compared one by one: Adam hides a wrong scale from the loss."""
+"""A run against its plain, unsharded repeat, tensor by tensor: Adam hides a wrong scale from the loss."""
 
 from reftrain.checks.verdict import Problems, Verdict, each_audit
 from reftrain.config.spec import Spec, spec_from_dict
@@ -40,7 +40,9 @@ def matches_oracle(run: Record) -> Verdict:
                 if quantity not in seen.oracle:
                     yield index, f"the oracle did not see the {quantity}"
                 tolerance = TOLERANCES[quantity][rounded]
-                beyond = [(error, name) for name, error in seen.oracle.get(quantity, {}).items() if not error <= tolerance]
+                beyond = [
+                    (error, name) for name, error in seen.oracle.get(quantity, {}).items() if not error <= tolerance
+                ]
                 for error, name in sorted(beyond, reverse=True):
                     what = f"{quantity} of {name}" if name else quantity
                     yield index, f"the {what}, over all ranks: off by {error:.1e}, and {tolerance:g} is allowed"

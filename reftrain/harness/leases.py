@@ -42,11 +42,15 @@ def visible_gpus() -> tuple[Gpu, ...]:
 @contextmanager
 def lease(gpus: Sequence[Gpu], wanted: int, runs_per_gpu: int = 1) -> Iterator[dict[str, str]]:
     """Wait for `wanted` of the GPUs, or for all if there are fewer. Gives the environment that shows only those."""
+    if not gpus:
+        yield {}
+        return
     folder = Path(tempfile.gettempdir(), "reftrain-gpu-leases")
     folder.mkdir(exist_ok=True)
     with suppress(PermissionError):
         folder.chmod(0o777)  # other users' runs count too
-    wanted, taken = min(wanted, len(gpus)), []
+    wanted = min(wanted, len(gpus))
+    taken: list[Gpu] = []
     with ExitStack() as held:
         # One collector at a time: two that each held half of the GPUs would wait for ever.
         with FileLock(folder / "queue", mode=0o666):

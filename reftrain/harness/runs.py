@@ -1,7 +1,6 @@
 """Runs that several tests need, each made once."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -61,6 +60,5 @@ class Runs:
         return self.train(name, lambda: read_job(list(map(str, arguments)), environment={}), observers)
 
     def launch(self, main: RankMain, ranks: int, device: str, logs: Path) -> None:
-        gpus = () if device == "cpu" else visible_gpus()
-        with lease(gpus, ranks, self.runs_per_gpu) if gpus else nullcontext({}) as environment:
+        with lease(() if device == "cpu" else visible_gpus(), ranks, self.runs_per_gpu) as environment:
             run_ranks(main, ranks, logs=logs, timeout=self.timeout, environment=environment)

@@ -72,7 +72,9 @@ def fingerprints(pieces: Sequence[Rows]) -> dict[str, Fingerprint]:
         for rows in row_sections(values, _ELEMENTS_AT_ONCE):
             sums.append((values[rows].view(_WORDS[values.element_size()]) * integers).sum(1))
             projections.append((values[rows] * numbers).sum(1))
-    indices = _mixed(np.concatenate([np.arange(first, first + len(rows), dtype=np.uint64) for _, first, rows in pieces]))
+    indices = _mixed(
+        np.concatenate([np.arange(first, first + len(rows), dtype=np.uint64) for _, first, rows in pieces])
+    )
     checksums = _mixed(torch.cat(sums).numpy(force=True).view(np.uint64) ^ indices)
     signs = np.where(indices[:, None] >> np.arange(_PROJECTIONS, dtype=np.uint64) & np.uint64(1), 1.0, -1.0)
     starts = np.cumsum([0, *(len(piece.values) for piece in pieces[:-1])])

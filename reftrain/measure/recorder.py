@@ -12,7 +12,8 @@ import torch
 from reftrain import __version__
 from reftrain.measure.digest import Fingerprint, Rows, combine, digest_of, fingerprints
 from reftrain.measure.phases import PhaseMemory
-from reftrain.model.parameters import largest_parameter_bytes, parameters
+from reftrain.model.parameters import largest_parameter_bytes
+from reftrain.parallel.buckets import BucketWeight
 from reftrain.record import Audit, Evaluation, PhaseName, Rank, Record, State, Step, write_record
 from reftrain.train.events import Listener
 from reftrain.train.trainer import Trainer
@@ -101,11 +102,10 @@ def _state(trainer: Trainer, event: PhaseName | Literal["end"]) -> State:
 
 def _weights(trainer: Trainer) -> dict[str, str]:
     pieces = [] if trainer.expert_bias is None else [Rows("expert_bias", 0, trainer.expert_bias)]
-    for parameter in parameters(trainer.spec.model):
-        weight = trainer.model.weights[parameter.name]
-        if trainer.spec.precision.fp8 and parameter.quantizable:
-            for index, tensor in enumerate(weight.quantized().tensors()):
-                pieces.append(Rows(parameter.name, index * parameter.rows, tensor.view(torch.uint8)))
-        else:
-            pieces.append(Rows(parameter.name, 0, weight.values()))
-    return {name: fingerprint.digest for name, fingerprint in fingerprints(pieces).items()}
+    for bucket in trainer.buckets:
+        for slot in bucket.layout.slots:
+            name, weight = slot.parameter.name, BucketWeight(bucket, slot.rows)
+            tensors = weight.quantized().tensors() if "mxfp8" in bucket.gather.held() else [weight.values()]
+            for index, tensor in enumerate(tensors):
+                pieces.append(Rows(name, index * slot.parameter.rows, tensor.view(torch.uint8)))
+    return {name: fingerprint.digest for name, fingerprint in sorted(fingerprints(pieces).items())}

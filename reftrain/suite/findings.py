@@ -45,7 +45,7 @@ def _rerun_command(item: pytest.Item) -> str:
 
 
 def _finding(item: pytest.Function, tier: str, call: pytest.CallInfo[None], report: pytest.TestReport) -> Finding:
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    parameters: dict[str, Any] = item.callspec.params if hasattr(item, "callspec") else {}
     judgement, error = parameters.get("judgement"), call.excinfo.value if call.excinfo else None
     outcome: Outcome = "no verdict" if isinstance(error, ReftrainError) else report.outcome
     finding = Finding(

@@ -16,7 +16,9 @@ def missing_hardware(tier: str, *, rehearsal: bool) -> str | None:
     if len(gpus) < 4 or any(gpu.capability not in _BLACKWELL for gpu in gpus):
         found = ", ".join(gpu.name for gpu in gpus) or "none"
         return f"needs four Blackwell GPUs, and torch finds {found}; --reftrain-rehearsal runs a smaller model here"
-    return None if importlib.util.find_spec("transformer_engine") else "needs Transformer Engine, which is not installed"
+    return (
+        None if importlib.util.find_spec("transformer_engine") else "needs Transformer Engine, which is not installed"
+    )
 
 
 def device_of(tier: str) -> str:

@@ -86,7 +86,9 @@ class Scenario:
         """A few steps of the script, with its own schedule and precision, and more flags."""
         arguments, custom = split_arguments(self.custom)
         # At full size steps are dear. Three leave two after a resume, and the real peak comes in a run's second.
-        steps, timeline = (3, "--eval-interval 2") if self.tier == "gb200" else (5, "--eval-interval 3 --save-interval 2")
+        steps, timeline = (
+            (3, "--eval-interval 2") if self.tier == "gb200" else (5, "--eval-interval 3 --save-interval 2")
+        )
         corpus = ["--data-path", data] if data else ["--mock-data"] if self.script == SCENARIO else []
         words = [self.script, *arguments, *self.sizes, *corpus, *custom]
         words += [*_OURS_TO_DECIDE, *_ALWAYS.split(), *timeline.split(), *flags]

@@ -89,5 +89,7 @@ class Settings:
     def group(self, tier: str) -> str:
         """What reports call a tier's runs."""
         if tier == "gb200":
-            return "rehearsal of the gb200 tier: a smaller model, not a GB200 result" if self.rehearsal else "gb200 tier"
+            return (
+                "rehearsal of the gb200 tier: a smaller model, not a GB200 result" if self.rehearsal else "gb200 tier"
+            )
         return f"{tier} tier, {self.launch.name if self.launch else 'default scenario'}"

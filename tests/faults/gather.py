@@ -1,0 +1,135 @@
+from unittest.mock import patch
+
+import torch
+
+from reftrain.parallel.gather import Gather, PlainGather, StagedGather
+from reftrain.train.trainer import Trainer
+from tests.faults.planting import around, fault, gathers_fp8, quantizable, staged
+
+
+@fault(7, "Megatron-LM c2c36f77cf", "clean-buffers-scratch-reuse-overlap")
+def clearing_wipes_a_neighbour():
+    """Clearing one bucket's staging wipes another's before it is gathered."""
+
+    @around(Trainer, "_build")
+    def _(build, trainer):
+        build(trainer)
+        for bucket, neighbour in zip(staged(trainer), staged(trainer)[1:], strict=False):
+            bucket.gather.neighbour = neighbour.gather
+
+    @around(StagedGather, "_received")
+    def _(received, gather):
+        received(gather)
+        if hasattr(gather, "neighbour"):
+            gather.neighbour._staging[:1].zero_()
+
+
+@fault(8, "Megatron-LM 2802", "clean-buffers-scratch-reuse")
+def staging_is_not_cleared():
+    """Staged weights are still in the gradient buffer at the first backward."""
+    StagedGather._received = lambda gather: gather._backend.quantize_into(gather._staging, gather._weights)
+
+
+def gather_again(bucket, shard=None):
+    gather = bucket.gather
+    gather.finish()
+    gather.start(gather._staging[bucket.layout.shard] if shard is None else shard)
+    gather.finish()
+
+
+@fault(9, "Megatron-LM 4800", "coherent-weights-scratch-reuse")
+def second_gather_reads_zeros():
+    """A second gather reads the cleared buffer and zeroes the dense weights."""
+
+    @around(Trainer, "_mean_loss")
+    def _(evaluate, trainer, *rest):
+        for bucket in staged(trainer):
+            if not bucket.layout.kind.is_expert:
+                gather_again(bucket)
+        return evaluate(trainer, *rest)
+
+
+@fault(10, "Megatron-LM 3007", "coherent-weights-scratch-reuse")
+def copy_back_ignores_padding():
+    """Copy-back ignores alignment padding and scrambles odd-sized parameters."""
+
+    @around(Trainer, "_build")
+    def _(build, trainer):
+        build(trainer)
+        for bucket in trainer.buckets:
+            bucket.gather.copies_back = trainer.spec.precision.gather == "reuse"
+
+    @around(PlainGather, "_received")
+    def _(received, gather):
+        parameters = [gather._values[slot.rows].view(-1) for slot in gather._layout.slots]
+        if gather.copies_back and any(len(one) % 64 for one in parameters):
+            aligned = torch.cat([torch.nn.functional.pad(one, (0, -len(one) % 64)) for one in parameters])
+            gather._values.view(-1).copy_(aligned[: gather._values.numel()])
+
+
+@fault(11, "Megatron-LM 5236", "neutral-later-scratch-reuse-overlap")
+def save_gathers_stale_staging():
+    """The gather forced by a save reads stale staging and corrupts live weights."""
+
+    @around(Trainer, "_step")
+    def _(step, trainer):
+        trainer.staged_before = [bucket.master.numpy().copy() for bucket in staged(trainer)]
+        return step(trainer)
+
+    @around(Trainer, "_save")
+    def _(save, trainer):
+        if trainer.spec.checkpoint.save and trainer.spec.parallel.overlap_gather:
+            for bucket, before in zip(staged(trainer), trainer.staged_before, strict=True):
+                gather_again(bucket, torch.from_numpy(before))
+        save(trainer)
+
+
+@fault(12, "Megatron-LM 4562", "coherent-weights-scratch-reuse-overlap")
+def evaluation_sees_old_weights():
+    """Evaluation sees weights that are one step old."""
+
+    @around(Trainer, "_mean_loss")
+    def _(evaluate, trainer, *rest):
+        with patch.object(StagedGather, "finish", lambda gather: None):
+            return evaluate(trainer, *rest)
+
+
+@fault(13, "Megatron-LM 5487", "clean-buffers-scratch-reuse-overlap")
+def step_after_evaluation_skips_its_gather():
+    """After an evaluation the next step skips its gather and clean-up."""
+    believed_gathered = []
+
+    @around(Trainer, "_mean_loss")
+    def _(evaluate, trainer, *rest):
+        if trainer.spec.parallel.overlap_gather:
+            believed_gathered[:] = [bucket.gather for bucket in staged(trainer)]
+        return evaluate(trainer, *rest)
+
+    @around(Gather, "start")
+    def _(start, gather, master):
+        if gather in believed_gathered:
+            believed_gathered.remove(gather)
+            gather._staging[gather._layout.shard] = master
+        else:
+            start(gather, master)
+
+
+def freeze_after_first_gather(buckets):
+    for bucket in buckets:
+
+        def once(master, gather=bucket.gather):
+            gather.start = lambda master: None
+            Gather.start(gather, master)
+
+        bucket.gather.start = once
+
+
+@fault(14, "Megatron-LM 5707", "pair-bits-scratch-on")
+def one_group_is_never_updated():
+    """One parameter group's updates never reach the FP8 weights."""
+
+    @around(Trainer, "_build")
+    def _(build, trainer):
+        build(trainer)
+        if gathers_fp8(trainer):
+            freeze_after_first_gather(bucket for bucket in quantizable(trainer) if not bucket.layout.kind.is_expert)

@@ -1,0 +1,34 @@
+"""Each planted fault must fail one judgement of the suite's own plan. `tests.faults.proof` makes all the others."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from reftrain.suite.matrix import Matrix
+from reftrain.suite.settings import Settings
+from tests.faults import FAULTS
+
+
+@pytest.mark.parametrize("fault", FAULTS.values(), ids=lambda fault: f"{fault.number}-{fault.plant.__name__}")
+def test_fault_is_caught(matrix, tmp_path, fault):
+    (judgement,) = (one for one in matrix.scenario.judgements if str(one) == fault.witness)
+    faulty, judged = Matrix(tmp_path, "cpu", Settings(), fault.observers), matrix.scenario.cases[judgement.cases[-1]]
+    # The faults that these judgements see leave the other runs alone, so the session's own will do.
+    for name in {*judgement.cases[:-1], *(judged.loads or ())[:1]} if not fault.in_the_saver else ():
+        matrix[name]
+        (tmp_path / name).symlink_to(matrix.root / name)
+    assert judgement(matrix.__getitem__).passed
+    first = judgement(faulty.__getitem__).problems[0]
+    assert re.search(r"\b(build|step \d)", first), "it must say when"
+    assert judgement.check == "Codec" or re.search(r"\de[-+]\d|\d bytes|up to \d|samples|in flight|unquant", first)
+
+
+def test_the_manual_lists_every_fault_as_caught_by_its_witness():
+    rows = (line.split("|")[1:-1] for line in (Path(__file__).parents[1] / "docs/faults.md").read_text().splitlines())
+    header, _, *table = ([cell.strip() for cell in row] for row in rows if len(row) > 10)
+    assert list(FAULTS) == list(range(1, 30))
+    for fault, row in zip(FAULTS.values(), table, strict=True):
+        cells = dict(zip(header, row, strict=True))
+        assert cells["Fault"] == fault.summary
+        assert cells[fault.witness.partition("-")[0].title()] == "x"
