@@ -53,7 +53,7 @@ def test_meter_names_what_was_alive_at_the_peak():
 
 def test_allocator_history_is_replayed_to_the_peak_of_the_phase():
     def events(*history):
-        return [dict(action=what, addr=at, size=size, frames=[{"name": by}]) for what, at, size, by in history]
+        return [{"action": do, "addr": at, "size": size, "frames": [{"name": by}]} for do, at, size, by in history]
 
     _, alive = replay([], events(("alloc", 1, 99, "step"), ("free_completed", 1, 99, ""), ("alloc", 2, 5, "step")))
     phase = [("segment_alloc", 9, 500, ""), ("alloc", 1, 7, "step"), ("free_completed", 1, 7, "")]

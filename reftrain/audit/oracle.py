@@ -50,8 +50,12 @@ def gradient_pieces(trainer: Trainer) -> list[Piece]:
     return [piece for bucket in trainer.buckets for piece in pieces_of("grad", bucket.layout, bucket.grad_shard)]
 
 
-def _distance(found: Tensor, due: Tensor, slack: float = 0.0) -> float:
+def _distance(found: Tensor, due: Tensor, slack: float) -> float:
     return relative(float(((found - due).norm() - slack).clamp(min=0)), float(due.norm()))
+
+
+def _along(found: Tensor, due: Tensor) -> Tensor:
+    return due * relative(float((found * due).sum()), float(due.square().sum()))
 
 
 def _apart(found: float, due: float) -> dict[str, float]:
@@ -108,6 +112,7 @@ class Oracle(Listener):
         due = _Repeat(spec, self._before, microbatches)
         rival = _Repeat(spec, self._before, microbatches, other_ties=True) if due.tied else due
         norm = math.sqrt(sum(float(grad.square().sum()) for grad in found.values()))
+        slack = {name: float((rival.gradients[name] - grad).norm()) for name, grad in due.gradients.items()}
         balance_slack = abs(rival.balance_loss - due.balance_loss)
         balance_error = max(abs((step.balance_loss or 0.0) - due.balance_loss) - balance_slack, 0.0)
         return {
@@ -115,9 +120,11 @@ class Oracle(Listener):
             "routing": due.regrets,
             "loss": _apart(step.lm_loss, due.loss),
             "balance loss": {"": relative(balance_error, due.balance_loss)},
-            "gradient": {
-                name: _distance(found[name], grad, slack=float((rival.gradients[name] - grad).norm()))
+            "gradient": {name: _distance(found[name], grad, slack[name]) for name, grad in due.gradients.items()},
+            "gradient's scale": {
+                name: _distance(_along(found[name], grad), grad, slack[name])
                 for name, grad in due.gradients.items()
+                if grad.dim() > 1
             },
             "gradient norm": _apart(step.grad_norm, norm),
             "learning rate": _apart(step.learning_rate, rate_after(step.iteration * batch, spec.schedule)),

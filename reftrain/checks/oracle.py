@@ -12,6 +12,7 @@ TOLERANCES = {
     "loss": (1e-5, 5e-3),
     "balance loss": (1e-5, 0.03),
     "gradient": (1e-4, 0.3),
+    "gradient's scale": (1e-4, 0.05),  # of matrices, whose rounding errors average out along the true gradient
     "gradient norm": (1e-5, 1e-5),
     "learning rate": (1e-9, 1e-9),
     "update": (1e-5, 1e-5),

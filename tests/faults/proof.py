@@ -1,4 +1,4 @@
-"""Runs the whole plan on every planted fault, and on the unmodified trainer under many seeds.
+"""Makes every judgement of the plan on every planted fault, and on the unmodified trainer under many seeds.
 
     python -m tests.faults.proof faults    rewrites the table in docs/faults.md
     python -m tests.faults.proof seeds
@@ -7,10 +7,13 @@ Baselines play no part. Either command exits 1 if a fault is missed or an alarm 
 """
 
 import argparse
+import multiprocessing
 import re
 import sys
 import tempfile
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from reftrain.checks.oracle import TOLERANCES
@@ -29,63 +32,71 @@ def failures(matrix):
     return [(judgement, verdict) for judgement, verdict in verdicts if not verdict.passed]
 
 
-def worst_loss_error(clean, faulty):
-    """Over every training and evaluation loss of every case."""
-    losses = (
-        [one.lm_loss for case in matrix.scenario.cases for one in (*matrix[case].steps, *matrix[case].evaluations)]
-        for matrix in (clean, faulty)
-    )
-    return max(abs(found / due - 1) for due, found in zip(*losses, strict=True))
+def losses(matrix):
+    return [one.lm_loss for case in matrix.scenario.cases for one in (*matrix[case].steps, *matrix[case].evaluations)]
 
 
-def prove_faults(folder):
-    clean, rows, missed = Matrix(folder / "clean", "cpu", Settings()), [], 0
+def try_fault(folder, number):
+    """The checks that fail, and the furthest that any loss of any case moves."""
+    clean = Matrix(folder / "clean", "cpu", Settings())
+    faulty = Matrix(folder / f"fault-{number}", "cpu", Settings(), FAULTS[number].observers)
     if alarms := failures(clean):
         sys.exit(f"the unmodified trainer fails {alarms[0][0]}: {alarms[0][1]}")
-    for number, fault in FAULTS.items():
-        faulty = Matrix(folder / f"fault-{number}", "cpu", Settings(), fault.observers)
-        caught = {judgement.check for judgement, _ in failures(faulty)}
-        error, missed = worst_loss_error(clean, faulty), missed + (not caught)
-        by_loss = f"{'caught' if error > LOSS_TOLERANCE else 'missed'} ({f'{error:.2%}' if error else 'equal'})"
-        rows.append(
-            [str(number), fault.summary, fault.seen_in, *("x" * (check in caught) for check in CHECKS), by_loss]
-        )
-        print(number, sorted(caught) or "MISSED", by_loss, flush=True)
+    errors = (abs(found / due - 1) for due, found in zip(losses(clean), losses(faulty), strict=True))
+    return {judgement.check for judgement, _ in failures(faulty)}, max(errors)
+
+
+def prove_faults(folder, each):
+    rows, missed = [], 0
+    for fault, (caught, error) in zip(FAULTS.values(), each(partial(try_fault, folder), FAULTS), strict=True):
+        by_loss = f"{'caught' if error > LOSS_TOLERANCE else 'missed'} ({f'{error:.3%}' if error else 'equal'})"
+        marks = ["x" if check in caught else "" for check in CHECKS]
+        rows.append([str(fault.number), fault.summary, fault.seen_in, *marks, by_loss])
+        missed += not caught
+        print(f"fault {fault.number}: {', '.join(sorted(caught)) or 'MISSED'}; by the loss: {by_loss}", flush=True)
     header = ["#", "Fault", "Seen in", *CHECKS, f"Loss within {LOSS_TOLERANCE:.0%}"]
     table = "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
     write_text(PAGE, re.sub(r"(?m)^\| # \|.*\n(\|.*\n)*", lambda _: table, PAGE.read_text()))
     return missed
 
 
-def prove_seeds(folder, seeds):
-    alarms, worst = 0, defaultdict(float)
-    for seed in range(1, seeds + 1):
-        matrix = Matrix(folder / f"seed-{seed}", "cpu", Settings(flags=f"--seed {seed}"))
-        found = failures(matrix)
-        alarms += len(found)
-        print(f"seed {seed}: {len(found)} of {len(matrix.scenario.judgements)} failed", flush=True)
-        for judgement, verdict in found:
-            print(judgement, verdict)
-        for case in (case for case in matrix.scenario.cases.values() if case.with_oracle):
-            for phase in matrix[case.name].ranks[0].audit.phases:
-                for quantity, errors in phase.oracle.items():
-                    worst[quantity, case.fp32] = max(worst[quantity, case.fp32], *errors.values())
+def try_seed(folder, seed):
+    """The false alarms, and each of the oracle's errors with its quantity and whether it was in fp32."""
+    matrix = Matrix(folder / f"seed-{seed}", "cpu", Settings(flags=f"--seed {seed}"))
+    errors = [
+        (quantity, case.fp32, max(by_tensor.values()))
+        for case in matrix.scenario.cases.values()
+        for phase in matrix[case.name].ranks[0].audit.phases
+        for quantity, by_tensor in phase.oracle.items()
+    ]
+    return [f"{judgement} {verdict}" for judgement, verdict in failures(matrix)], errors
+
+
+def prove_seeds(folder, each, count):
+    false_alarms, worst = 0, defaultdict(float)
+    for seed, (alarms, errors) in enumerate(each(partial(try_seed, folder), range(1, count + 1)), 1):
+        false_alarms += len(alarms)
+        print("\n".join([f"seed {seed}: {len(alarms)} false alarms", *alarms]), flush=True)
+        for quantity, fp32, error in errors:
+            worst[quantity, fp32] = max(worst[quantity, fp32], error)
     for quantity in TOLERANCES:
-        print(
-            f"largest error of the {quantity}: {worst[quantity, True]:.1e} in fp32, {worst[quantity, False]:.1e} in MXFP8"
-        )
-    return alarms
+        print(f"{quantity}: at most {worst[quantity, True]:.1e} in fp32, and {worst[quantity, False]:.1e} in MXFP8")
+    return false_alarms
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["faults", "seeds"])
     parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--jobs", type=int, default=max(1, multiprocessing.cpu_count() // 2))
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the runs here, and reuse those that it holds")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
+    spawn = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(options.jobs, spawn) as pool:
         folder = options.keep or Path(scratch)
-        return bool(prove_faults(folder) if options.what == "faults" else prove_seeds(folder, options.seeds))
+        if options.what == "faults":
+            return bool(prove_faults(folder, pool.map))
+        return bool(prove_seeds(folder, pool.map, options.seeds))
 
 
 if __name__ == "__main__":
