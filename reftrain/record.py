@@ -166,7 +166,7 @@ def write_record(record: Record, path: Path) -> None:
 def read_record(path: Path) -> Record:
     fields = read_json_object(path)
     if (version := fields.pop("format", None)) != FORMAT:
-        raise InputError(f"{path} has record format {version}; this release reads {FORMAT}")
+        raise InputError(f"{path} has record format {version!r}; this release reads {FORMAT}")
     try:
         for rank in fields["ranks"]:
             for phase in rank["phases"]:

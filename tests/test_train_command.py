@@ -99,17 +99,6 @@ def test_closed_pipe_ends_quietly():
         assert (process.stderr.read(), process.wait()) == (b"", 141)
 
 
-def test_hybrid_changes_only_gradients_and_router_padding_only_rounding(matrix):
-    def first_step(name, *flags):
-        return matrix.run(name, *MXFP8, *flags, "--exit-interval", 1).steps[0]
-
-    plain = matrix[BASELINE].steps[0]
-    for other in (first_step("hybrid", "--fp8-format", "hybrid"), first_step("unpadded", "--without", MXFP8[-1])):
-        assert other.lm_loss == pytest.approx(plain.lm_loss, rel=1e-6)
-        assert other.grad_norm != plain.grad_norm
-        assert other.grad_norm == pytest.approx(plain.grad_norm, rel=0.02)
-
-
 class Poisons(Listener):
     def __init__(self, folder):
         pass

@@ -86,7 +86,7 @@ def _is_figure(value: object) -> bool:
 def read_baseline(path: Path) -> Baseline:
     stored = read_json_object(path)
     if (version := stored.pop("format", None)) != FORMAT:
-        raise InputError(f"{path} has baseline format {version}; this release reads {FORMAT}")
+        raise InputError(f"{path} has baseline format {version!r}; this release reads {FORMAT}")
     for one in fields(Baseline):
         if not isinstance(stored.get(one.name), str if one.name == "spec_digest" else dict):
             raise InputError(f"{path} is not a whole baseline: {one.name} is missing or of the wrong type")

@@ -4,7 +4,7 @@ import pytest
 
 from reftrain.checks import active, equality, oracle, weights
 from reftrain.conformance.judge import require
-from reftrain.suite.cases import GATHER, MXFP8, OVERLAP
+from reftrain.suite.cases import BASELINE, GATHER, MXFP8, OVERLAP
 from reftrain.suite.matrix import Matrix
 from reftrain.suite.scenario import layout
 
@@ -29,3 +29,12 @@ def test_another_layout_matches_the_oracle(matrix: Matrix, name: str) -> None:
     for rule in (oracle.matches_oracle, weights.weights_are_current, weights.buffers_are_clean):
         require(rule(record))
     require(active.features_are_active(record))
+
+
+@pytest.mark.parametrize("flags", ["--fp8-format hybrid", "--without moe-router-padding-for-fp8"], ids=["hybrid", "unpadded"])
+def test_hybrid_and_router_padding_change_only_how_gradients_round(matrix: Matrix, flags: str) -> None:
+    plain, name = matrix[BASELINE].steps[0], flags.split()[1]
+    (other,) = matrix.run(name, *MXFP8, *flags.split(), "--exit-interval", 1).steps
+    assert other.lm_loss == pytest.approx(plain.lm_loss, rel=1e-6)
+    assert other.grad_norm != plain.grad_norm
+    assert other.grad_norm == pytest.approx(plain.grad_norm, rel=0.02)

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from reftrain.config.spec import BLOCK, ModelSpec
 
+_ELEMENTS_AT_ONCE = 1 << 21
+
 
 @dataclass(frozen=True)
 class Parameter:
@@ -41,11 +43,18 @@ class Parameter:
         if self.std is None:
             yield start, np.ones((stop - start, self.width), np.float32)
             return
-        for band in range(start // BLOCK, -(-stop // BLOCK)):
-            random = np.random.default_rng([seed, zlib.crc32(self.name.encode()), band])
-            values = random.standard_normal((BLOCK, self.width), np.float32) * np.float32(self.std)
-            first = max(start, band * BLOCK)
-            yield first, values[first - band * BLOCK : stop - band * BLOCK]
+        # Each piece is one copy to the device, and never more than one matrix.
+        bands = range(start // BLOCK, -(-stop // BLOCK))
+        at_once = max(1, min(self.shape[-2], _ELEMENTS_AT_ONCE // self.width) // BLOCK)
+        for index in range(0, len(bands), at_once):
+            values = np.concatenate([self._normal_band(seed, band) for band in bands[index : index + at_once]])
+            values *= np.float32(self.std)
+            top = bands[index] * BLOCK
+            yield max(start, top), values[max(start, top) - top : stop - top]
+
+    def _normal_band(self, seed: int, band: int) -> NDArray[np.float32]:
+        random = np.random.default_rng([seed, zlib.crc32(self.name.encode()), band])
+        return random.standard_normal((BLOCK, self.width), np.float32)
 
 
 def parameters(model: ModelSpec) -> list[Parameter]:

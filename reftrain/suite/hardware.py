@@ -1,6 +1,6 @@
 """What each tier needs of the machine."""
 
-import importlib.util
+from importlib.util import find_spec
 
 from reftrain.harness.leases import visible_gpus
 
@@ -16,9 +16,7 @@ def missing_hardware(tier: str, *, rehearsal: bool) -> str | None:
     if len(gpus) < 4 or any(gpu.capability not in _BLACKWELL for gpu in gpus):
         found = ", ".join(gpu.name for gpu in gpus) or "none"
         return f"needs four Blackwell GPUs, and torch finds {found}; --reftrain-rehearsal runs a smaller model here"
-    return (
-        None if importlib.util.find_spec("transformer_engine") else "needs Transformer Engine, which is not installed"
-    )
+    return None if find_spec("transformer_engine") else "needs Transformer Engine, which is not installed"
 
 
 def device_of(tier: str) -> str:

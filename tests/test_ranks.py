@@ -1,0 +1,123 @@
+"""A broken rank fails its run alone, says why, and leaves no process behind."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from reftrain.errors import RunError
+from reftrain.harness.ranks import report_progress, run_ranks
+from reftrain.harness.runs import Runs
+
+MISDEEDS = {
+    "raises": lambda: int("the cause"),
+    "is killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "runs out of memory": lambda: torch.empty(2**60, dtype=torch.uint8),
+    "leaves": lambda: os._exit(0),
+    "crashes": lambda: ctypes.string_at(0),
+    "hangs": lambda: time.sleep(600),
+    "hangs with the GIL": lambda: ctypes.PyDLL(None).system(b"sleep 600"),
+}
+
+
+def misbehave(how, folder, rendezvous):
+    rank = int(os.environ["RANK"])
+    dist.init_process_group("gloo", rendezvous, world_size=3, rank=rank)
+    for pid in (os.getpid(), subprocess.Popen(["sleep", "600"]).pid):
+        (folder / f"{pid}.pid").touch()
+    print(f"hello from {rank}")
+    report_progress("second act")
+    dist.barrier()
+    if rank == 1:
+        MISDEEDS[how]()
+    dist.barrier()
+
+
+def alive(pids):
+    listing = subprocess.run(["ps", "-A", "-o", "pid=,stat="], capture_output=True, text=True, check=True).stdout
+    return [pid for pid, state in map(str.split, listing.splitlines()) if pid in pids and state[0] != "Z"]
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize(
+    ("how", "cause", "has_a_stack"),
+    [
+        ("raises", "rank 1 failed: ValueError: invalid literal for int() with base 10: 'the cause'", True),
+        ("is killed", "rank 1 was killed by SIGKILL, which often means that memory ran out", False),
+        ("runs out of memory", "rank 1 failed: RuntimeError", True),
+        ("leaves", "rank 1 exited with 0 before its end", False),
+        ("crashes", "rank 1 was killed by SIGSEGV", True),
+        ("hangs", "no rank made progress for 4 s, in the second act\nthe others are waiting for rank 1", True),
+        ("hangs with the GIL", "no rank made progress for 4 s, in the second act\nthe others are waiting", True),
+    ],
+    ids=MISDEEDS,
+)
+def test_a_failure_gives_its_first_cause_and_every_ranks_stack_and_log(tmp_path, how, cause, has_a_stack):
+    with pytest.raises(RunError) as caught:
+        run_ranks(partial(misbehave, how, tmp_path), 3, logs=tmp_path, timeout=4 if "hangs" in how else 120)
+    message = str(caught.value)
+    assert message.startswith(cause)
+    assert ("in <lambda>" in message) == has_a_stack
+    assert "in barrier" in message
+    for rank in range(3):
+        assert f"log of rank {rank}, {tmp_path}" in message
+        assert f"hello from {rank}" in (tmp_path / f"rank{rank}.log").read_text()
+    pids = [path.stem for path in tmp_path.glob("*.pid")]
+    assert len(pids) == 6
+    eventually(lambda: not alive(pids))
+
+
+def plod(rendezvous):
+    for _ in range(12):
+        report_progress("long walk")
+        time.sleep(0.25)
+
+
+def test_a_slow_run_that_makes_progress_is_not_a_hang():
+    assert run_ranks(plod, 1, timeout=2) is None
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "killed"])
+def test_stopping_the_parent_leaves_no_process(tmp_path, stop):
+    program = (
+        "import sys; from functools import partial; from pathlib import Path;"
+        "from tests.test_ranks import misbehave, run_ranks;"
+        "run_ranks(partial(misbehave, 'hangs', Path(sys.argv[1])), 3, logs=Path(sys.argv[1]))"
+    )
+    options = {"cwd": Path(__file__).parents[1], "start_new_session": True, "stderr": subprocess.DEVNULL}
+    restore = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job inherits it ignored
+    parent = subprocess.Popen([sys.executable, "-c", program, tmp_path], preexec_fn=restore, **options)
+    eventually(lambda: len(list(tmp_path.glob("*.pid"))) == 6)
+    session = subprocess.run(["pgrep", "-s", str(parent.pid)], capture_output=True, text=True).stdout.split()
+    assert len(session) > 7, "the ranks, their children, the parent and its server"
+    (os.killpg if stop == signal.SIGINT else os.kill)(parent.pid, stop)
+    parent.wait(60)
+    eventually(lambda: not alive(session))
+
+
+def test_a_broken_run_is_made_once_and_spoils_no_other(tmp_path):
+    attempts = []
+
+    def broken(record):
+        attempts.append(record)
+        raise RunError("the cause")
+
+    for _ in range(2):
+        with pytest.raises(RunError, match="the run one broke: the cause"):
+            Runs(tmp_path).once("one", broken)
+    assert len(attempts) == 1
+    assert len(Runs(tmp_path).get("other", ["--train-iters", 2, "--device", "cpu"]).steps) == 2
