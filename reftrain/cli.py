@@ -12,6 +12,7 @@ from pathlib import Path
 from reftrain import __version__
 from reftrain.config import catalog
 from reftrain.errors import InputError, ReftrainError
+from reftrain.ledger.explanation import ARMS
 
 _TRAIN_HELP = """\
 usage: reftrain train [LAUNCH_FILE [ARGUMENT...]] [--ranks N] [--record FILE] [--without FLAG] [Megatron flags]
@@ -95,6 +96,41 @@ def _explain(arguments: Sequence[str]) -> None:
     print(json.dumps(explanation.as_json(), indent=1) if options.json else render(explanation))
 
 
+def _compare(options: argparse.Namespace) -> int:
+    from reftrain.compare.judge import judge
+    from reftrain.compare.read import read_runs
+    from reftrain.files import make_folder
+    from reftrain.report import json_report, terminal
+    from reftrain.report.files import write_reports
+
+    paths = {name: path for name in (*ARMS, "repeat") if (path := getattr(options, name.replace("-", "_")))}
+    if not paths.keys() & ARMS.keys():
+        raise InputError(f"compare needs runs: give two or more of {', '.join(f'--{arm}' for arm in ARMS)}")
+    if options.report:
+        make_folder(options.report, "--report")
+    runs = read_runs(paths)
+    repeat = runs.pop("repeat", None)
+    results = judge(runs, repeat)
+    if options.report:
+        write_reports(results, options.report)
+    print(json_report.render(results).rstrip() if options.json else "\n".join(terminal.lines(results, full=True)))
+    return {"passed": 0, "failed": 1, "no verdict": 3}[results.outcome]
+
+
+def _add_compare_options(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Judge runs that already happened. A RUN is a record, a Megatron log, a TensorBoard file, a golden-values "
+        "file, or a folder with one run's files."
+    )
+    parser.epilog = "Exit status: 0 passed, 1 a check failed, 2 bad input, 3 no verdict."
+    for arm, (resumed, gather) in ARMS.items():
+        meaning = f"{'resumed' if resumed else 'from scratch'}, {'with' if gather else 'without'} --fp8-param-gather"
+        parser.add_argument(f"--{arm}", metavar="RUN", help=meaning)
+    parser.add_argument("--repeat", metavar="RUN", help="one of those runs again; its spread sets the tolerances")
+    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+    parser.add_argument("--report", type=Path, metavar="DIR", help="also write HTML, Markdown, JUnit and JSON there")
+
+
 def _build_data(options: argparse.Namespace) -> None:
     from reftrain.data.build import build, read_documents
     from reftrain.data.tokenizer import BYTES, load_tokenizer
@@ -122,6 +158,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("train", help="train, from Megatron's flags or a launch script")
     commands.add_parser("explain", help="show where a job's memory goes, with and without gather")
+    _add_compare_options(commands.add_parser("compare", help="judge runs from their logs", allow_abbrev=False))
     data = commands.add_parser("data", help="make token files").add_subparsers(dest="action", required=True)
     build = data.add_parser("build", help="text or JSON Lines to Megatron's .bin and .idx", allow_abbrev=False)
     build.add_argument("inputs", nargs="+", type=Path, metavar="FILE")
@@ -156,6 +193,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             _train(arguments[1:])
         elif arguments[:1] == ["explain"]:
             _explain(arguments[1:])
+        elif arguments[:1] == ["compare"]:
+            return _compare(_parser().parse_args(arguments))
         else:
             _build_data(_parser().parse_args(arguments))
     except ReftrainError as error:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TextIO
 
 from reftrain.errors import InputError
 
@@ -35,21 +35,28 @@ def _encoding(head: bytes) -> str:
     return "utf-8-sig"
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    """Stream a UTF-8, UTF-16 or UTF-32 file, with every line ending turned into a newline."""
+@contextmanager
+def open_text(path: Path, errors: str) -> Iterator[TextIO]:
+    """A UTF-8, UTF-16 or UTF-32 file, with every line ending turned into a newline."""
     try:
         with path.open("rb") as raw:
             if (head := raw.peek(4096)).startswith(_COMPRESSED):
                 raise InputError(f"{path} is compressed: unpack it first")
             encoding = _encoding(head)
-            for number, line in enumerate(io.TextIOWrapper(raw, encoding, "surrogateescape"), 1):
-                if _NOT_TEXT.search(line):
-                    raise InputError(f"{path}, line {number}: not UTF-8 or UTF-16 text; save it as UTF-8")
-                yield line
+            with io.TextIOWrapper(raw, encoding, errors) as text:
+                yield text
     except UnicodeError as error:
         raise InputError(f"{path} is not valid {encoding}: {error}") from error
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    with open_text(path, "surrogateescape") as text:
+        for number, line in enumerate(text, 1):
+            if _NOT_TEXT.search(line):
+                raise InputError(f"{path}, line {number}: not UTF-8 or UTF-16 text; save it as UTF-8")
+            yield line
 
 
 def read_text(path: Path) -> str:
@@ -61,6 +68,8 @@ def read_json_object(path: Path) -> dict[str, Any]:
         value = json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from error
+    except (RecursionError, ValueError) as error:
+        raise InputError(f"{path} is nested too deeply, or has too long a number") from error
     if not isinstance(value, dict):
         raise InputError(f"{path} does not hold a JSON object")
     return value

@@ -1,6 +1,7 @@
 """The summary at the end of a session, as plain lines."""
 
 from collections.abc import Iterator
+from itertools import groupby
 
 from reftrain.report import memory_table
 from reftrain.report.explanation import render
@@ -10,10 +11,11 @@ from reftrain.report.text import one_line, shortened, visible
 from reftrain.results import Results
 
 _BRIEF_ENTRIES = 12
+_FULL_DETAILS = 20
 
 
 def lines(results: Results, *, full: bool = False) -> list[str]:
-    """Brief by default, because pytest prints each failure itself. `full` has every finding and all its details."""
+    """Brief by default, because pytest prints each failure itself. `full` has every finding with its details."""
     blocks = [block for section in sections(results) for block in _blocks(section, full) if block]
     blocks.append([f"{results.outcome.upper()}: {tally(results.findings)}"])
     return [line for block in blocks for line in ("", *block)][1:]
@@ -26,7 +28,8 @@ def _blocks(section: Section, full: bool) -> Iterator[list[str]]:
         yield aligned(memory_table.table(section.runs), memory_table.LABEL_COLUMNS)
         yield memory_table.captions(section.runs)
     if full:
-        yield from (_entry(entry, entry.details, most_cases=16) for entry in section.entries)
+        for _, same in groupby(section.entries, key=lambda entry: entry.outcome):
+            yield [line for entry in same for line in _entry(entry, _first_details(entry), most_cases=4)]
         if section.explanation:
             yield visible(f"The ledger's explanation: {render(section.explanation)}").split("\n")
         return
@@ -41,6 +44,11 @@ def _blocks(section: Section, full: bool) -> Iterator[list[str]]:
 def _first_line(entry: Entry) -> list[str]:
     more = f" (and {len(entry.details) - 1} more)" if len(entry.details) > 1 else ""
     return [shortened(detail.partition("\n")[0], 300) + more for detail in entry.details[:1]]
+
+
+def _first_details(entry: Entry) -> list[str]:
+    more = len(entry.details) - _FULL_DETAILS
+    return entry.details[:_FULL_DETAILS] + ([f"and {more:,} more"] if more > 0 else [])
 
 
 def _entry(entry: Entry, details: list[str], most_cases: int) -> list[str]:

@@ -1,0 +1,117 @@
+"""Our own records as evidence, and the suite's exact checks on them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import is_dataclass, replace
+from functools import cache
+from types import UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from reftrain.checks import equality, memory
+from reftrain.checks.verdict import Verdict
+from reftrain.compare.judgement import Judgement
+from reftrain.config.spec import spec_from_dict
+from reftrain.errors import InputError
+from reftrain.megatron.evidence import Evidence, Losses, Peaks
+from reftrain.megatron.series import Series
+from reftrain.record import Owner, Rank, Record
+
+SOURCE = "the record"
+_FACTS = {"device", "collectives", "figures", "memory", "mxfp8", "mxfp8_backend"}
+_hints: Callable[[type], dict[str, Any]] = cache(get_type_hints)
+
+
+def _fits(value: Any, kind: Any) -> bool:
+    origin, parts = get_origin(kind), get_args(kind)
+    if is_dataclass(kind):
+        hints = _hints(type(value)) if type(value) is kind else None
+        return hints is not None and all(_fits(getattr(value, name), hint) for name, hint in hints.items())
+    if origin in (Union, UnionType):
+        return any(_fits(value, part) for part in parts)
+    if origin is Literal:
+        return value in parts
+    if origin is dict:
+        return isinstance(value, dict) and all(_fits(item, parts[1]) for item in value.values())
+    if origin in (list, tuple):
+        return isinstance(value, origin) and all(_fits(item, parts[0]) for item in value)
+    if kind in (int, float) and isinstance(value, int):
+        return abs(value) < 2**63
+    return kind is Any or isinstance(value, kind)
+
+
+def _is_whole(record: Record) -> bool:
+    try:
+        spec = spec_from_dict(record.spec)
+    except (AttributeError, KeyError, TypeError):
+        return False
+    return (
+        _fits(record, Record)
+        and _fits(spec, type(spec))
+        and record.environment.keys() >= _FACTS
+        and 0 < spec.parallel.expert_parallel <= spec.parallel.ranks
+        and all("iteration" in state.progress for state in record.states)
+        and all(phase.owners.keys() >= set(get_args(Owner)) for rank in record.ranks for phase in rank.phases)
+    )
+
+
+def _peaks(rank: Rank) -> Peaks:
+    peaks, highest = Peaks(SOURCE, rank.rank), 0
+    for phase in rank.phases:
+        highest = max(highest, phase.peak_bytes)
+        if phase.name == "step":
+            peaks.values.add(phase.iteration, highest)
+            peaks.resting.add(phase.iteration, phase.resting_bytes)
+    return peaks
+
+
+def evidence_of(record: Record, path: str) -> Evidence:
+    if not _is_whole(record):
+        raise InputError(f"{path} is not a whole record: a value is missing or of the wrong kind")
+    loaded, losses = record.state("load"), Series((step.iteration, step.lm_loss) for step in record.steps)
+    return Evidence(
+        path,
+        resumed=record.resumed,
+        loaded_step=loaded.iteration if loaded else None,
+        losses=[Losses(SOURCE, losses, interval=1)] if losses else [],
+        peaks=[peaks for peaks in map(_peaks, record.ranks) if peaks.values],
+        finished=True,
+        record=record,
+    )
+
+
+def may_vary(record: Record) -> bool:
+    """On a GPU, attention's backward pass repeats its bits only in deterministic mode."""
+    return not (record.spec["deterministic"] or str(record.environment["device"]).endswith("CPU"))
+
+
+def _judged(check: str, verdict: Verdict) -> Judgement:
+    return Judgement(check, verdict.claim, "passed" if verdict.passed else "failed", verdict.problems)
+
+
+def alone(record: Record) -> Iterator[Judgement]:
+    yield _judged("Ledger", memory.rest_equals_ledger(record))
+    ran = {phase.name for rank in record.ranks for phase in rank.phases}
+    yield from (
+        _judged("Budgets", memory.stays_near_rest(record, one)) for one in ("build", "load", "save") if one in ran
+    )
+    if len(record.steps) > 1:
+        yield _judged("No growth", memory.nothing_accumulates(record))
+
+
+def gather_pair(off: Record, on: Record) -> list[Judgement]:
+    return [
+        _judged("Modes", equality.same_bits(off, on)),
+        _judged("Gather memory", memory.gather_costs_no_memory(off, on)),
+        _judged("Saving", memory.gather_saves_in_full(off, on)),
+    ]
+
+
+def resume_pair(scratch: Record, resumed: Record) -> list[Judgement]:
+    loaded = resumed.state("load")
+    if loaded and not scratch.state("save", loaded.iteration):
+        # Another run wrote the checkpoint, so only what follows the load can be compared.
+        steps = [step for step in scratch.steps if step.iteration > loaded.iteration]
+        evaluations = [one for one in scratch.evaluations if one.iteration > loaded.iteration]
+        same = equality.same_bits(replace(scratch, steps=steps, evaluations=evaluations), resumed)
+    else:
+        same = equality.resumes_exactly(scratch, resumed)
+    return [_judged("Resume", same), _judged("Resume memory", memory.resume_costs_no_memory(scratch, resumed))]

@@ -1,0 +1,35 @@
+"""The table of arguments at the top of Megatron's log."""
+
+import re
+
+# A name, dots up to a fixed column, and a value. A long name leaves no room for dots.
+_ROW = re.compile(r"(?<!\w)([A-Za-z_]\w{0,99}) (\.+|(?<=\w{48} ))(?: |$)")
+_NARROWEST = 30  # of a name with its dots; less is prose that trails off
+
+
+def _row(line: str) -> re.Match[str] | None:
+    return next((row for row in _ROW.finditer(line) if len(row[1]) + len(row[2]) >= _NARROWEST), None)
+
+
+def _unwrapped(lines: list[str]) -> list[str]:
+    """A terminal cuts every long line at the same column."""
+    width = max(map(len, lines), default=0)
+    if sum(len(line) == width for line in lines) < 2:
+        return lines
+    whole: list[list[str]] = []
+    for line in lines:
+        row = _row(line)
+        if whole and len(whole[-1][-1]) == width and not (row and row.start() and _row("".join(whole[-1]))):
+            whole[-1].append(line)
+        else:
+            whole.append([line])
+    return ["".join(parts) for parts in whole]
+
+
+def read_dump(text: str) -> dict[str, str]:
+    """Whatever stands before a name on its line is a launcher's or a logger's, and other lines are other ranks'."""
+    arguments = {}
+    for line in _unwrapped(text.replace("\xa0", " ").split("\n")):
+        if row := _row(line):
+            arguments[row[1]] = line[row.end() :].strip()
+    return arguments
