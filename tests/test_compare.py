@@ -253,7 +253,7 @@ def record(arm, *, last=4, loss=3.0, load_spike=0, flags="", device="a CPU"):
     sample = read_record(DATA / "format-1" / "record.json")
     made = replace(
         sample,
-        spec=asdict(spec),
+        spec=asdict(spec) | {"deterministic": False},
         environment=sample.environment | {"device": device},
         steps=[Step(n, n, loss if n == 3 else 3.0, None, 1.0, 1e-3) for n in steps],
         evaluations=[],

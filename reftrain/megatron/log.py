@@ -165,8 +165,10 @@ class _Run:
         peaks.resting.add(step, float(fields["allocated"]) * size)
         # Two decimals at the least, or five digits.
         peaks.rounding = 0.005 * size if unit == "MB" else 10 ** (len(str(int(peak))) - 5) / 2
-        if "." in (reserved := fields.get("maxreserved", "")):
-            peaks.reserved_bytes = int((float(reserved) // 1 if unit == "MB" else float(reserved)) * size)
+        # CUDA reserves whole MiB, so any decimals of those belong to the next line.
+        reserved = fields.get("maxreserved", "0")
+        reserved_bytes = int(float(reserved.partition(".")[0] if unit == "MB" else reserved) * size)
+        peaks.reserved_bytes = reserved_bytes if reserved_bytes >= peak else None
 
     def _scan_beginning(self, text: str, squeezed: str) -> None:
         self.began = self.began or "[beforethestartoftrainingstep]" in squeezed

@@ -10,7 +10,6 @@ from reftrain.results import Figures
 
 _KINDS = ["build", "load", "first step", "later steps", "evaluation", "save"]
 _ABOVE_REST = "activations and temporaries"
-_UNDIVIDED = "peak, owners not known"
 # The page's colour for a term is that of the first word found in its name.
 _COLOURS = {
     "dequantized": "dequantized",
@@ -66,7 +65,9 @@ def peak_bars(runs: Sequence[Figures]) -> list[Bar]:
     bars = []
     for run in runs:
         highest = max(run.phases, key=lambda phase: phase.peak_bytes, default=None)
-        bars.append(_bar(run.case, _terms(highest) if highest else {_UNDIVIDED: run.peak_bytes or 0}, _scale(runs)))
+        rest = min(run.resting_bytes or 0, run.peak_bytes or 0)
+        undivided = {"at rest": rest, _ABOVE_REST if rest else "peak": (run.peak_bytes or 0) - rest}
+        bars.append(_bar(run.case, _terms(highest) if highest else undivided, _scale(runs)))
     return bars
 
 
