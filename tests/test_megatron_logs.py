@@ -200,7 +200,7 @@ def golden(values):
 def test_in_golden_values_nan_means_not_logged(read):
     resumed = read(golden({"1": "nan", "5": "nan", "15": 2, "10": 2.5}), "golden.json")
     assert (resumed.resumed, list(resumed.losses[0].values)) == (True, [(10, 2.5), (15, 2.0)])
-    assert "after step 5" in read(golden({"1": 3, "5": 2, "10": "nan"}), "no-ending").crash
+    assert read(golden({"1": 3, "5": 2, "10": "nan"}), "no-ending").finished is False
 
 
 @pytest.mark.parametrize(

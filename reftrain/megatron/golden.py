@@ -45,7 +45,7 @@ def read_golden(path: Path, fields: dict[str, Any]) -> Evidence:
         if logged.first_step > steps[0]:
             evidence.resumed = True
         if logged.last_step < steps[-1]:
-            evidence.crash = f'its loss is "nan" after step {logged.last_step}'
+            evidence.finished = False
     if peaks := _series(_values(path, fields, PEAK_TAG)):
         resting = _series(_values(path, fields, RESTING_TAG))
         evidence.peaks = [Peaks(SOURCE, None, values=peaks, rounding=peaks.last_value * FP32_ROUNDING, resting=resting)]
