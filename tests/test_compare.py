@@ -215,6 +215,7 @@ def golden(losses, peak):
         ([9, 8, 7, 6.01], 1e10, 1),
         ([9, 8, 7, 6], 1e10 + MIB, 1),
         ([9, 8, math.nan, 6], 1e10, 1),
+        ([9, 8, None, 6], 1e10, 1),
         ([9, 8, "nan", 6], 1e10, 3),
         ([9, 8, 7, "nan"], 1e10, 3),
         ([9, 8, 7, 6], math.inf, 3),
@@ -311,12 +312,17 @@ def test_records_that_are_not_a_pair(compare):
 
 
 @pytest.mark.parametrize(
-    ("old", "new"),
-    [('"lm_loss": 3.0', '"lm_loss": "3"'), ('"masters"', '"others"'), ('"ranks": 1', '"ranks": 0'), ('"moe"', '"x"')],
+    ("old", "new", "says"),
+    [
+        ('"lm_loss": 3.0', '"lm_loss": "3"', "record.steps[0].lm_loss cannot be '3'"),
+        ('"masters"', '"others"', "rank 0, build has no masters"),
+        ('"ranks": 1', '"ranks": 0', "its ranks"),
+        ('"moe"', '"x"', "moe"),
+    ],
 )
-def test_a_damaged_record_is_refused(refusal, tmp_path, old, new):
+def test_a_damaged_record_is_refused(refusal, tmp_path, old, new, says):
     (tmp_path / "run.json").write_text(json.dumps(record("scratch-on")).replace(old, new))
-    assert "is not a whole record" in refusal("compare", "--scratch-on", tmp_path)
+    assert says in refusal("compare", "--scratch-on", tmp_path).partition("is not a whole record")[2]
 
 
 def test_bad_input(refusal, tmp_path):

@@ -1,56 +1,18 @@
 """Our own records as evidence, and the suite's exact checks on them."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import is_dataclass, replace
-from functools import cache
-from types import UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from collections.abc import Iterator
+from dataclasses import replace
 
 from reftrain.checks import equality, memory
 from reftrain.checks.verdict import Verdict
 from reftrain.compare.judgement import Judgement
-from reftrain.config.spec import spec_from_dict
+from reftrain.compare.record_flaws import flaws
 from reftrain.errors import InputError
 from reftrain.megatron.evidence import Evidence, Losses, Peaks
 from reftrain.megatron.series import Series
-from reftrain.record import Owner, Rank, Record
+from reftrain.record import Rank, Record
 
 SOURCE = "the record"
-_FACTS = {"device", "collectives", "figures", "memory", "mxfp8", "mxfp8_backend"}
-_hints: Callable[[type], dict[str, Any]] = cache(get_type_hints)
-
-
-def _fits(value: Any, kind: Any) -> bool:
-    origin, parts = get_origin(kind), get_args(kind)
-    if is_dataclass(kind):
-        hints = _hints(type(value)) if type(value) is kind else None
-        return hints is not None and all(_fits(getattr(value, name), hint) for name, hint in hints.items())
-    if origin in (Union, UnionType):
-        return any(_fits(value, part) for part in parts)
-    if origin is Literal:
-        return value in parts
-    if origin is dict:
-        return isinstance(value, dict) and all(_fits(item, parts[1]) for item in value.values())
-    if origin in (list, tuple):
-        return isinstance(value, origin) and all(_fits(item, parts[0]) for item in value)
-    if kind in (int, float) and isinstance(value, int):
-        return abs(value) < 2**63
-    return kind is Any or isinstance(value, kind)
-
-
-def _is_whole(record: Record) -> bool:
-    try:
-        spec = spec_from_dict(record.spec)
-    except (AttributeError, KeyError, TypeError):
-        return False
-    return (
-        _fits(record, Record)
-        and _fits(spec, type(spec))
-        and record.environment.keys() >= _FACTS
-        and 0 < spec.parallel.expert_parallel <= spec.parallel.ranks
-        and all("iteration" in state.progress for state in record.states)
-        and all(phase.owners.keys() >= set(get_args(Owner)) for rank in record.ranks for phase in rank.phases)
-    )
 
 
 def _peaks(rank: Rank) -> Peaks:
@@ -64,8 +26,8 @@ def _peaks(rank: Rank) -> Peaks:
 
 
 def evidence_of(record: Record, path: str) -> Evidence:
-    if not _is_whole(record):
-        raise InputError(f"{path} is not a whole record: a value is missing or of the wrong kind")
+    if flaw := next(flaws(record), None):
+        raise InputError(f"{path} is not a whole record: {flaw}")
     loaded, losses = record.state("load"), Series((step.iteration, step.lm_loss) for step in record.steps)
     return Evidence(
         path,

@@ -17,7 +17,7 @@ def is_golden(fields: dict[str, Any]) -> bool:
 
 
 def _values(path: Path, fields: dict[str, Any], tag: str) -> dict[int, float | None]:
-    """The string "nan" stands for a step that TensorBoard did not have, so it is None here."""
+    """The string "nan" stands for a step that TensorBoard did not have, so it is None here. Null is a real NaN."""
     metric = fields.get(tag, {"values": {}})
     values = metric.get("values") if isinstance(metric, dict) else None
     if not isinstance(values, dict):
@@ -27,7 +27,7 @@ def _values(path: Path, fields: dict[str, Any], tag: str) -> dict[int, float | N
         try:
             if not 0 <= int(step) < 2**63 or isinstance(value, bool):
                 raise ValueError(step)
-            found[int(step)] = None if value in ("nan", None) else float(value)
+            found[int(step)] = None if value == "nan" else math.nan if value is None else float(value)
         except (OverflowError, TypeError, ValueError):
             raise InputError(f"{path}: {tag!r} has {value!r:.40} at step {step!r:.40}; both must be numbers") from None
     return dict(sorted(found.items()))
