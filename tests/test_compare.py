@@ -65,12 +65,12 @@ def test_the_reported_bug_is_found_and_explained(compare):
     found = compare(**{arm: RUNS / arm for arm in ARMS})
     assert found.status == 1
     assert {(one["check"], one["case"]) for one in found.report["findings"] if one["outcome"] != "passed"} == {
-        ("Gather memory", "resume-on against resume-off"),
-        ("Resume memory", "resume-off against scratch-off"),
-        ("Resume memory", "resume-on against scratch-on"),
+        ("Memory", "resume-on against resume-off"),
+        ("Memory", "resume-off against scratch-off"),
+        ("Memory", "resume-on against scratch-on"),
     }
-    assert "rank 0: +202 MiB" in found.of("Gather memory", "failed")
-    assert re.search(r"rank 3: -201 MiB.* in TensorBoard", found.of("Gather memory", "passed"))
+    assert "rank 0: +202 MiB" in found.of("Memory", "failed")
+    assert re.search(r"rank 3: -201 MiB.* in TensorBoard", found.of("Memory", "passed"))
     (explanation,) = found.report["explanations"].values()
     for run in found.report["runs"][2:]:
         assert explanation["arms"][run["case"]]["load_peak_bytes"] == pytest.approx(run["peak_bytes"], abs=MIB)
@@ -91,9 +91,9 @@ def test_the_command_prints_and_writes_reports_without_torch(tmp_path):
 @pytest.mark.parametrize(
     ("off", "on", "status", "check", "says"),
     [
-        ("", "", 0, "Modes", "within tolerance"),
-        ("events.out.tfevents", "events.out.tfevents", 0, "Gather memory", "-201 MiB"),
-        ("stdout.log", "stdout.log", 3, "Gather memory", "only after the first step"),
+        ("", "", 0, "Pair", "within tolerance"),
+        ("events.out.tfevents", "events.out.tfevents", 0, "Memory", "-201 MiB"),
+        ("stdout.log", "stdout.log", 3, "Memory", "only after the first step"),
     ],
 )
 def test_a_fresh_pair_needs_more_than_the_first_steps_peak(compare, off, on, status, check, says):
@@ -106,14 +106,14 @@ def test_a_fresh_pair_needs_more_than_the_first_steps_peak(compare, off, on, sta
 def test_a_first_steps_peak_cannot_fail_a_resume_either(compare):
     found = compare(scratch_on=log("scratch-on"), resume_on=log("resume-on"))
     assert found.status == 3
-    assert "scratch-on reported memory only after the first step" in found.of("Resume memory", "no verdict")
+    assert "scratch-on reported memory only after the first step" in found.of("Memory", "no verdict")
     assert compare(scratch_on=settled("scratch-on"), resume_on=log("resume-on")).status == 1
 
 
 def test_different_ranks_are_not_a_pair(compare):
     found = compare(resume_off=log("resume-off"), resume_on=RUNS / "resume-on" / "events.out.tfevents")
     assert found.status == 3
-    assert re.search(r"(?s)not a pair.*has rank 0.*has rank 3", found.of("Gather memory", "no verdict"))
+    assert re.search(r"(?s)not a pair.*has rank 0.*has rank 3", found.of("Memory", "no verdict"))
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,7 @@ def test_different_ranks_are_not_a_pair(compare):
         (settled("scratch-on", (r"(?s)iteration +6/.*", "")), "Run", "end after step 5 of 8"),
         (settled("scratch-on", (r".*iteration +6/.*", "")), "Run", "no loss between steps 5 and 7"),
         (settled("scratch-on", (r"iteration +6/", "iteration 2/")), "Run", "mixes several runs"),
-        (settled("scratch-on", (r"\[Rank 0\].*", "")), "Gather memory", "no memory figures for scratch-on"),
+        (settled("scratch-on", (r"\[Rank 0\].*", "")), "Memory", "no memory figures for scratch-on"),
         (
             settled("scratch-on", (r"\[exiting.*", "Traceback (most recent call last):\n  f()\nOSError: disk full")),
             "Run",
@@ -140,17 +140,17 @@ def test_what_gets_no_verdict(compare, on, check, says):
     found = compare(scratch_off=settled("scratch-off"), scratch_on=on)
     assert found.status == 3
     assert says in found.of(check, "no verdict")
-    assert ("Gather memory", "passed") not in {(one["check"], one["outcome"]) for one in found.report["findings"]}
+    assert ("Memory", "passed") not in {(one["check"], one["outcome"]) for one in found.report["findings"]}
 
 
 @pytest.mark.parametrize(
     ("change", "check", "says"),
     [
-        (("8.980440E", "8.990440E"), "Modes", "step 6: the loss is 8.99044, not 8.97651 (1.6e-03)"),
+        (("8.980440E", "8.990440E"), "Pair", "step 6: the loss is 8.99044, not 8.97651 (1.6e-03)"),
         ((r"lm loss: 8.980440E\+00 \| ", ""), "Run", "step 6: the log has a loss or gradient that is not finite"),
         (("grad norm: 2.747", "grad norm: nan"), "Run", "step 7"),
-        (("max allocated: 2321.8125", "max allocated: 2336.8"), "Gather memory", "rank 0: +0.04 MiB"),
-        ((r"\| allocated: 2033", "| allocated: 2320"), "Saving", "16 MiB saved"),
+        (("max allocated: 2321.8125", "max allocated: 2336.8"), "Memory", "rank 0: +0.04 MiB"),
+        ((r"\| allocated: 2033", "| allocated: 2320"), "Memory", "16 MiB saved"),
     ],
 )
 def test_what_fails(compare, change, check, says):
@@ -177,7 +177,7 @@ def test_a_lone_run_is_never_a_pass(compare):
 def test_a_repeat_sets_the_tolerance(compare):
     pair = {"scratch_off": settled("scratch-off"), "scratch_on": settled("scratch-on", ("8.980440E", "8.984440E"))}
     assert compare(**pair).status == 0
-    assert "6.0e-04 relative, 4 times the repeat's spread" in compare(**pair, repeat=log("saver")).of("Modes", "failed")
+    assert "6.0e-04 relative, 4 times the repeat's spread" in compare(**pair, repeat=log("saver")).of("Pair", "failed")
     for repeat, says in [
         (log("saver", seed=1), "seed is 1234"),
         (log("saver", ("8.975540E", "7.975540E")), "too much to judge"),
@@ -193,13 +193,13 @@ def test_means_over_different_steps_are_not_compared(compare):
     assert "over 3 steps" in found.of("Resume", "passed")
     every_fourth = log("scratch-on", (r".*iteration +[123567]/.*\n", ""), log_interval=4)
     found = compare(scratch_off=RUNS / "scratch-off", scratch_on=every_fourth)
-    assert "no loss for the same steps" in found.of("Modes", "no verdict")
+    assert "no loss for the same steps" in found.of("Pair", "no verdict")
 
 
 def test_a_model_that_the_ledger_does_not_know_is_judged_without_it(compare):
     found = compare(**{arm: log(arm, multi_latent_attention=True) for arm in ARMS[2:]})
     assert (found.status, found.report["explanations"]) == (1, {})
-    assert "does not model multi_latent_attention" in found.of("Saving", "skipped")
+    assert "does not model multi_latent_attention" in found.of("Memory", "skipped")
 
 
 def golden(losses, peak):
@@ -259,7 +259,8 @@ def record(arm, *, last=4, loss=3.0, load_spike=0, flags="", device="a CPU"):
         steps=[Step(n, n, loss if n == 3 else 3.0, None, 1.0, 1e-3) for n in steps],
         evaluations=[],
         states=[
-            State(event, {"iteration": n}, {}, "") for event, n in (("load" if start else "save", 2), ("end", last))
+            State(event, {"iteration": n}, {"head": "0"}, "")
+            for event, n in (("load" if start else "save", 2), ("end", last))
         ],
         ranks=[Rank(0, max(one.peak_bytes for one in phases), phases, {})],
     )
@@ -272,20 +273,20 @@ ONE_BIT_MORE = math.nextafter(3.0, 4)
 def test_records_get_the_suites_own_checks(compare):
     found = compare(**{arm: record(arm) for arm in ARMS})
     assert found.status == 0
-    assert "bit for bit" in found.of("Modes", "passed")
+    assert "bit for bit" in found.of("Pair", "passed")
     assert "bit for bit" in found.of("Resume", "passed")
     found = compare(
         resume_off=record("resume-off"), resume_on=record("resume-on", loss=ONE_BIT_MORE, load_spike=99_999)
     )
-    assert "step 3: lm_loss" in found.of("Modes", "failed")
-    assert "load at step 2" in found.of("Budgets", "failed")
+    assert "lm_loss is 3.0000000000000004" in found.of("Pair", "failed")
+    assert "load at step 2" in found.of("Memory", "failed")
 
 
 def test_records_of_different_lengths_are_held_to_the_steps_they_share(compare):
     assert compare(scratch_off=record("scratch-off"), scratch_on=record("scratch-on", last=3)).status == 0
     assert compare(scratch_off=record("scratch-off"), scratch_on=record("scratch-on", last=1)).status == 3
     other = record("scratch-on", last=3, loss=ONE_BIT_MORE)
-    assert "step 3" in compare(scratch_off=record("scratch-off"), scratch_on=other).of("Modes", "failed")
+    assert "step 3" in compare(scratch_off=record("scratch-off"), scratch_on=other).of("Pair", "failed")
 
 
 def test_a_resume_from_another_runs_checkpoint_is_compared_from_the_load_on(compare):
@@ -298,17 +299,17 @@ def test_a_resume_from_another_runs_checkpoint_is_compared_from_the_load_on(comp
 def test_a_subject_that_does_not_repeat_itself_is_never_called_equal(compare):
     off, on = record("scratch-off"), record("scratch-on")
     found = compare(scratch_off=off, scratch_on=on, repeat=record("scratch-off", loss=3.0001))
-    assert "within tolerance: 1.3e-04" in found.of("Modes", "passed")
+    assert "within tolerance: 1.3e-04" in found.of("Pair", "passed")
     off, on = record("scratch-off", device="H100"), record("scratch-on", device="H100", loss=3.0001)
-    assert "within tolerance" in compare(scratch_off=off, scratch_on=on).of("Modes", "passed")
-    assert "bit for bit" in compare(scratch_off=off, scratch_on=on, repeat=off).of("Modes", "failed")
+    assert "within tolerance" in compare(scratch_off=off, scratch_on=on).of("Pair", "passed")
+    assert "bit for bit" in compare(scratch_off=off, scratch_on=on, repeat=off).of("Pair", "failed")
 
 
 def test_records_that_are_not_a_pair(compare):
     found = compare(scratch_off=record("scratch-off"), scratch_on=record("scratch-on", flags="--seed 5"))
     assert re.search(r"seed is \d+ in one and 5 in the other", found.of("Arms", "no verdict"))
     found = compare(scratch_off=record("scratch-off"), scratch_on=RUNS / "scratch-on")
-    assert "a record and a log" in found.of("Gather memory", "no verdict")
+    assert "a record and a log" in found.of("Memory", "no verdict")
 
 
 @pytest.mark.parametrize(

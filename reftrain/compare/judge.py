@@ -91,16 +91,16 @@ def _pair(base: Arm, arm: Arm, noise: Noise) -> Iterator[Judgement]:
         yield from exact
         return
     tolerance = Tolerance(0, "for runs that repeat their bits") if _repeat_bits(base, arm, noise) else noise.losses
-    yield within_tolerance("Modes" if tests_gather else "Resume", base, arm, tolerance)
-    check, claim = "Resume memory", "a resumed run's peak memory never exceeds the same run's from scratch"
+    yield within_tolerance("Pair" if tests_gather else "Resume", base, arm, tolerance)
+    claim = "a resumed run's peak memory never exceeds the same run's from scratch"
     if tests_gather:
-        check, claim = "Gather memory", "peak memory with gather never exceeds the baseline's"
+        claim = "peak memory with gather never exceeds the baseline's"
     if bool(base.run.record) != bool(arm.run.record):
-        yield Judgement(check, claim, "no verdict", ["a record and a log do not measure the same bytes"])
+        yield Judgement("Memory", claim, "no verdict", ["a record and a log do not measure the same bytes"])
         return
-    yield costs_no_memory(check, claim, base, arm, noise.peak_bytes)
+    yield costs_no_memory(claim, base, arm, noise.peak_bytes)
     if tests_gather and isinstance(reason := _explained(arm.run), str):
-        yield Judgement("Saving", "gather saves what the ledger predicts", "skipped", [reason])
+        yield Judgement("Memory", "gather saves what the ledger predicts", "skipped", [reason])
     elif tests_gather:
         yield saves_at_rest(base, arm)
 

@@ -92,11 +92,11 @@ def _why_none(base: Arm, arm: Arm) -> list[str]:
     return ["figures from different ranks or steps are not a pair, and a fresh run's first step proves nothing", *seen]
 
 
-def costs_no_memory(check: str, claim: str, base: Arm, arm: Arm, allowance: float) -> Judgement:
+def costs_no_memory(claim: str, base: Arm, arm: Arm, allowance: float) -> Judgement:
     if allowance:
         claim += f", give or take {in_mib(allowance)} for the repeat's spread"
     if not (found := readings(base, arm)):
-        return Judgement(check, claim, "no verdict", _why_none(base, arm))
+        return Judgement("Memory", claim, "no verdict", _why_none(base, arm))
     found.sort(key=lambda pair: pair[0].bytes - pair[1].bytes)
     above = [
         (theirs, ours)
@@ -104,7 +104,7 @@ def costs_no_memory(check: str, claim: str, base: Arm, arm: Arm, allowance: floa
         if ours.bytes - theirs.bytes > max(allowance, theirs.peaks.rounding, ours.peaks.rounding)
     ]
     details = [_described(base, theirs, arm, ours) for theirs, ours in (above or found)[:MOST_LISTED]]
-    return Judgement(check, claim, "failed" if above else "passed", details)
+    return Judgement("Memory", claim, "failed" if above else "passed", details)
 
 
 def _described(base: Arm, theirs: Reading, arm: Arm, ours: Reading) -> str:

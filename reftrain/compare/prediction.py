@@ -97,6 +97,6 @@ def saves_at_rest(off: Arm, on: Arm) -> Judgement:
             seen[f"{rank_name(ours)}: {measured}; {in_mib(due)} predicted"] = saved >= _LEAST_SHARE_OF_SAVING * due
     if not seen:
         reason = "the ledger predicts no saving, or no rank reported its bytes at rest after the same step in both runs"
-        return Judgement("Saving", claim, "skipped", [reason])
+        return Judgement("Memory", claim, "skipped", [reason])
     short = [detail for detail, enough in seen.items() if not enough]
-    return Judgement("Saving", claim, "failed" if short else "passed", (short or list(seen))[:MOST_LISTED])
+    return Judgement("Memory", claim, "failed" if short else "passed", (short or list(seen))[:MOST_LISTED])

@@ -50,30 +50,30 @@ def _judged(check: str, verdict: Verdict) -> Judgement:
 
 
 def alone(record: Record) -> Iterator[Judgement]:
-    yield _judged("Ledger", memory.rest_equals_ledger(record))
+    yield _judged("Memory", memory.rest_equals_ledger(record))
     ran = {phase.name for rank in record.ranks for phase in rank.phases}
     yield from (
-        _judged("Budgets", memory.stays_near_rest(record, one)) for one in ("build", "load", "save") if one in ran
+        _judged("Memory", memory.stays_near_rest(record, one)) for one in ("build", "load", "save") if one in ran
     )
     if len(record.steps) > 1:
-        yield _judged("No growth", memory.nothing_accumulates(record))
+        yield _judged("Memory", memory.nothing_accumulates(record))
 
 
 def gather_pair(off: Record, on: Record) -> list[Judgement]:
     return [
-        _judged("Modes", equality.same_bits(off, on)),
-        _judged("Gather memory", memory.gather_costs_no_memory(off, on)),
-        _judged("Saving", memory.gather_saves_in_full(off, on)),
+        _judged("Pair", equality.same_bits(off, on)),
+        _judged("Memory", memory.gather_costs_no_memory(off, on)),
+        _judged("Memory", memory.gather_saves_in_full(off, on)),
     ]
 
 
 def resume_pair(scratch: Record, resumed: Record) -> list[Judgement]:
     loaded = resumed.state("load")
-    if loaded and not scratch.state("save", loaded.iteration):
+    if loaded and not any(scratch.state(event, loaded.iteration) for event in ("save", "step")):
         # Another run wrote the checkpoint, so only what follows the load can be compared.
         steps = [step for step in scratch.steps if step.iteration > loaded.iteration]
         evaluations = [one for one in scratch.evaluations if one.iteration > loaded.iteration]
         same = equality.same_bits(replace(scratch, steps=steps, evaluations=evaluations), resumed)
     else:
         same = equality.resumes_exactly(scratch, resumed)
-    return [_judged("Resume", same), _judged("Resume memory", memory.resume_costs_no_memory(scratch, resumed))]
+    return [_judged("Resume", same), _judged("Memory", memory.resume_costs_no_memory(scratch, resumed))]

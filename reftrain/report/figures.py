@@ -6,7 +6,7 @@ from reftrain.record import Record
 from reftrain.results import Figures, Run
 
 
-def label(record: Record) -> str:
+def _label(record: Record) -> str:
     facts, ranks = record.environment, record.spec["parallel"]["ranks"]
     precision = f"MXFP8 {facts['mxfp8']}" if facts["mxfp8"] else f"{record.spec['precision']['dtype']}, no MXFP8"
     if facts["figures"] == "traced":
@@ -30,7 +30,7 @@ def figures_of(run: Run) -> Figures:
     return Figures(
         run.group,
         run.case,
-        label(record),
+        _label(record),
         resumed=record.resumed,
         gather=record.spec["precision"]["gather"],
         overlap=record.spec["parallel"]["overlap_gather"],

@@ -1,13 +1,11 @@
 """The memory table: one row a run."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from reftrain.record import Record
-from reftrain.report.figures import figures_of, label
-from reftrain.report.table import aligned, decimals_for, mib
+from reftrain.report.table import decimals_for, mib
 from reftrain.report.text import one_line
-from reftrain.results import Figures, Run
+from reftrain.results import Figures
 
 _HEADER = ["Case", "Start", "Gather", "Overlap", "Max allocated", "Max reserved", "nvidia-smi", "At rest", "Load peak"]
 LABEL_COLUMNS = 4
@@ -43,16 +41,3 @@ def captions(runs: Sequence[Figures]) -> list[str]:
     usual, *others = sorted(cases, key=lambda one: -len(cases[one]))
     exceptions = (f"But {', '.join(cases[other])}: {other}." for other in others)
     return [one_line(caption) for caption in (f"MiB per rank; {usual}.", *exceptions)]
-
-
-def title(record: Record) -> str:
-    return f"MiB per rank; {label(record)}"
-
-
-def row(record: Record) -> list[str]:
-    run = figures_of(Run("", "", record))
-    return _cells(run, decimals([run]))[1:]
-
-
-def lines(rows: Iterable[Sequence[str]]) -> list[str]:
-    return aligned([_HEADER[1:], *sorted(map(list, rows))], labels=3)
