@@ -146,7 +146,9 @@ NO_EFFECT: dict[str, dict[str, Kind]] = {
             SWITCH,
             """disable-gloo-process-groups no-create-attention-mask-in-dataloader no-mmap-bin-files
             manual-gc use-cpu-initialization auto-detect-ckpt-format ckpt-fully-parallel-load
-            no-ckpt-fully-parallel-save ckpt-assume-constant-structure use-persistent-ckpt-worker""",
+            no-ckpt-fully-parallel-save ckpt-assume-constant-structure use-persistent-ckpt-worker
+            dist-ckpt-optim-fully-reshardable distrib-optim-fully-reshardable-mem-efficient
+            dist-ckpt-save-pre-mcore-014""",
         ),
     },
     "training draws no random numbers": each(SWITCH, "no-load-rng no-save-rng"),

@@ -10,7 +10,7 @@ from reftrain.measure.recorder import Recorder
 from reftrain.parallel.world import join_world
 from reftrain.report.training_log import ConsoleLog, TensorBoardLog
 from reftrain.train.events import Listener
-from reftrain.train.manifest import Resume
+from reftrain.train.resume import Resume
 from reftrain.train.trainer import Trainer
 
 

@@ -12,7 +12,10 @@ from reftrain.data.samples import check_parts, split_corpus
 from reftrain.errors import InputError
 from reftrain.files import make_folder
 from reftrain.ledger.reference import resting_bytes
-from reftrain.train.manifest import Resume, check_save_folder, plan_resume
+from reftrain.megatron import checkpoint as megatron_checkpoint
+from reftrain.train import manifest
+from reftrain.train.folders import find_checkpoint
+from reftrain.train.resume import Resume
 
 if TYPE_CHECKING:
     from reftrain.train.events import Listener
@@ -54,10 +57,21 @@ def check_host_memory(spec: Spec, ranks: int) -> None:
             )
 
 
+def find_resume(spec: Spec) -> Resume | None:
+    """None means that the run starts from scratch."""
+    if (folder := find_checkpoint(spec.checkpoint)) is None:
+        return None
+    if os.path.exists(folder / manifest.MANIFEST):
+        return manifest.plan_resume(spec, folder)
+    if megatron_checkpoint.is_megatrons(folder):
+        return megatron_checkpoint.plan_resume(spec, folder)
+    raise InputError(f"--load: {folder} has neither our {manifest.MANIFEST} nor Megatron's metadata.json")
+
+
 def prepare(job: Job, observers: Sequence[Callable[[], "Listener"]] = ()) -> Prepared:
     spec = job.spec
     notes = job.notes + check_parts(split_corpus(spec), host_bytes() // (2 * local_ranks(spec)))
-    if resume := plan_resume(spec):
+    if resume := find_resume(spec):
         notes += resume.notes
     elif spec.checkpoint.load:
         notes.append(f"no checkpoint in {spec.checkpoint.load} yet, so starting from scratch")
@@ -70,7 +84,7 @@ def prepare(job: Job, observers: Sequence[Callable[[], "Listener"]] = ()) -> Pre
     check_host_memory(spec, local_ranks(spec))
     if job.record and os.path.isdir(job.record):
         raise InputError(f"--record {job.record} is a folder; name a file")
-    notes += check_save_folder(spec, resume)
+    notes += manifest.check_save_folder(spec, resume)
     # Last, so that a refused job leaves nothing behind.
     record_folder = job.record and job.record.parent
     folders = {

@@ -12,14 +12,13 @@ import torch
 from reftrain.config.spec import CheckpointSpec, Spec
 from reftrain.errors import RunError
 from reftrain.harness.ranks import run_ranks
-from reftrain.harness.start import check_host_memory
+from reftrain.harness.start import check_host_memory, find_resume
 from reftrain.measure.phases import measuring
 from reftrain.measure.recorder import memory_record
 from reftrain.parallel.world import device_type, set_numerics
 from reftrain.record import Record, read_record, write_record
 from reftrain.standin.arms import shortened
 from reftrain.standin.peers import MirrorPeers, world_of_one
-from reftrain.train.manifest import plan_resume
 from reftrain.train.trainer import Trainer
 
 # A resumed arm loads the first step's checkpoint, and so still has a first step and a steady one.
@@ -32,7 +31,7 @@ def _replay_rank(spec: Spec, rank: int, record: Path, rendezvous: str) -> None:
     world = world_of_one(spec, rank, torch.device(device_type(spec.device)), partial(MirrorPeers, None))
     try:
         with measuring(spec, world) as memory:
-            trainer = Trainer(spec, world, plan_resume(spec), [memory])
+            trainer = Trainer(spec, world, find_resume(spec), [memory])
             trainer.run()
     except torch.OutOfMemoryError as error:
         raise RunError(f"one rank does not fit on this device: {error}") from error

@@ -1,41 +1,61 @@
-"""Saving and loading through torch.distributed.checkpoint.
+"""Saving through torch.distributed.checkpoint, and loading into the live shards.
 
 Tensors are stored at their whole shapes, so any layout can read any other's. Only masters are stored, never
-weights: every mode and recipe rebuilds its weights from them. Loading copies one stored piece at a time
-from the host into the live shards, so the device never holds a second copy of anything.
+weights: every mode and recipe rebuilds its weights from them. Loading copies a small window at a time from
+the host into the live shards, so the device never holds a second copy of anything.
 """
 
-import shutil
-import warnings
-from collections.abc import Sequence
+import os
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, BinaryIO, cast
 
+import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
-from torch.distributed.checkpoint.metadata import (
-    ChunkStorageMetadata,
-    MetadataIndex,
-    TensorProperties,
-    TensorStorageMetadata,
-)
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.storage import WriteResult
 
 from reftrain.config.spec import ScheduleSpec, Spec
 from reftrain.errors import InputError, RunError
-from reftrain.files import write_text
 from reftrain.parallel.group import Group
-from reftrain.train.manifest import TRACKER, Progress, iteration_folder, write_manifest
+from reftrain.train.folders import iteration_folder, publish, tidy
+from reftrain.train.manifest import write_manifest
+from reftrain.train.resume import Progress
 from reftrain.train.state import Piece
+from reftrain.train.stored.regions import Box, Chunk, read_regions
+
+# Given a tensor's name and the boxes wanted of it, yields (which box, where in it, values).
+Reader = Callable[[str, Sequence[Box]], Iterator[tuple[int, tuple[slice, ...], NDArray[np.float32]]]]
 
 
-def chunk_of(piece: Piece) -> ChunkStorageMetadata:
+def reader_of(chunks: Mapping[str, Sequence[Chunk]]) -> Reader:
+    return lambda name, wanted: read_regions(chunks.get(name, ()), wanted)
+
+
+def load(folder: Path, reader: Reader, pieces: Sequence[Piece]) -> None:
+    """Each rank reads, and so verifies, its own pieces alone."""
+    by_tensor: dict[str, list[Piece]] = {}
+    for piece in pieces:
+        by_tensor.setdefault(piece.name, []).append(piece)
+    for name, parts in by_tensor.items():
+        try:
+            for number, where, values in reader(name, [Box(part.offsets, tuple(part.values.shape)) for part in parts]):
+                # Made contiguous on the host, or the device would do it in a temporary.
+                parts[number].values[where].copy_(torch.from_numpy(np.ascontiguousarray(values)))
+        except ValueError as error:
+            raise InputError(f"cannot load {name} from {folder}: {error}") from error
+
+
+def _chunk_of(piece: Piece) -> ChunkStorageMetadata:
     return ChunkStorageMetadata(torch.Size(piece.offsets), piece.values.shape)
 
 
@@ -51,7 +71,7 @@ class _SavePlanner(dcp.DefaultSavePlanner):
             dcp.WriteItem(
                 MetadataIndex(piece.name, piece.offsets),
                 WriteItemType.SHARD,
-                tensor_data=TensorWriteData(chunk_of(piece), properties, torch.Size(piece.shape)),
+                tensor_data=TensorWriteData(_chunk_of(piece), properties, torch.Size(piece.shape)),
             )
             for piece in self._pieces
         ]
@@ -69,64 +89,51 @@ class _OwnShardSavePlanner(_SavePlanner):
         return create_default_global_save_plan(all_plans)
 
 
-class _LoadPlanner(dcp.DefaultLoadPlanner):
-    def __init__(self, pieces: Sequence[Piece]) -> None:
-        super().__init__()
-        self._pieces = {(piece.name, piece.offsets): piece for piece in pieces}
+class _Checksummed:
+    """Passes bytes on to a file, and sums them on the way."""
 
-    def create_local_plan(self) -> dcp.LoadPlan:
-        assert self.metadata is not None
-        items = []
-        for piece in self._pieces.values():
-            stored = self.metadata.state_dict_metadata.get(piece.name)
-            if not isinstance(stored, TensorStorageMetadata) or stored.size != piece.shape:
-                raise ValueError(f"it has no tensor {piece.name} of shape {list(piece.shape)}")
-            reads = create_read_items_for_chunk_list(piece.name, stored, [chunk_of(piece)])
-            if sum(read.lengths.numel() for read in reads) != piece.values.numel():
-                raise ValueError(f"part of {piece.name} is missing")
-            items += reads
-        return dcp.LoadPlan(items)
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.crc32 = file, 0
+        self.failure: OSError | None = None
 
-    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
-        return self._pieces[index.fqn, tuple(index.offset or ())].values
-
-
-class _OneAtATimeReader(dcp.FileSystemReader):
-    """torch's reader keeps each piece until it has read the next, which doubles the load's peak."""
-
-    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> "torch.futures.Future[None]":
-        for item in plan.items:
+    def write(self, data: bytes) -> int:
+        if self.failure is None:
+            self.crc32 = zlib.crc32(data, self.crc32)
             try:
-                super().read_data(replace(plan, items=[item]), planner).wait()
-            except Exception as error:
-                file = self.storage_data[item.storage_index].relative_path
-                raise ValueError(f"cannot read {item.storage_index.fqn} from {file}: {error}") from error
-        return super().read_data(replace(plan, items=[]), planner)
+                self._file.write(data)
+            except OSError as error:
+                self.failure = error  # raised inside torch.save, a full disk would read "unexpected pos"
+        return len(data)
+
+    def flush(self) -> None:
+        pass
+
+
+class _Writer(dcp.FileSystemWriter):
+    """Writes what torch's would, and leaves a checksum beside each piece's place in the index."""
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> "torch.futures.Future[list[WriteResult]]":
+        name, results = f"{plan.storage_data.prefix}0.distcp", []
+        with Path(self.path, name).open("wb") as file:
+            for item in plan.items:
+                offset, stream = file.tell(), _Checksummed(file)
+                torch.save(planner.resolve_data(item), cast(IO[bytes], stream))
+                if stream.failure:
+                    raise stream.failure
+                place = _StorageInfo(name, offset, file.tell() - offset)
+                vars(place)["crc32"] = stream.crc32
+                results.append(WriteResult(item.index, place.length, place))
+            file.flush()
+            os.fsync(file.fileno())
+        written = torch.futures.Future[list[WriteResult]]()
+        written.set_result(results)
+        return written
 
 
 def _first_cause(error: BaseException) -> BaseException:
     if isinstance(error, dcp.CheckpointException):
         return next(iter(error.failures.values()))[0]
     return error
-
-
-def open_reader(folder: Path) -> dcp.StorageReader:
-    reader = _OneAtATimeReader(folder)
-    try:
-        reader.read_metadata()
-    except Exception as error:
-        raise InputError(f"cannot read {folder / '.metadata'}: {error}") from error
-    return reader
-
-
-def load(folder: Path, reader: dcp.StorageReader, pieces: Sequence[Piece]) -> None:
-    """Each rank reads alone. Planning together would leave pickled plans with gloo's thread, to die when it pleases."""
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is")
-            dcp.load({}, storage_reader=reader, planner=_LoadPlanner(pieces), no_dist=True)
-    except dcp.CheckpointException as error:
-        raise InputError(f"cannot load {folder}: {_first_cause(error)}") from error
 
 
 class Saver:
@@ -157,22 +164,17 @@ class Saver:
             raise RunError(f"cannot save to {self._spec.checkpoint.save}: {_first_cause(error)}") from error
 
     def _write(self, root: Path, planner: _SavePlanner, progress: Progress, schedule: ScheduleSpec) -> int:
-        folder = iteration_folder(root, progress.iteration)
-        partial, replaced = folder.with_suffix(".partial"), folder.with_suffix(".replaced")
-        if self._group.rank == 0:
-            shutil.rmtree(partial, ignore_errors=True)
+        partial, handle = iteration_folder(root, progress.iteration).with_suffix(".partial"), self._group.handle
+        if leads := self._group.rank == 0:
+            tidy(root)
         self._group.barrier()
-        # Without copy-ahead the writer leaves CUDA alone; everything is on the host already.
-        writer = dcp.FileSystemWriter(partial, per_thread_copy_ahead=0)
-        handle = self._group.handle
-        dcp.save({}, storage_writer=writer, planner=planner, process_group=handle, no_dist=handle is None)
-        if self._group.rank == 0:
-            write_manifest(partial, self._spec, progress, schedule)
-            if folder.exists():
-                shutil.rmtree(replaced, ignore_errors=True)
-                folder.rename(replaced)
-            partial.rename(folder)
-            write_text(root / TRACKER, str(progress.iteration))
-            shutil.rmtree(replaced, ignore_errors=True)
+        try:
+            dcp.save({}, storage_writer=_Writer(partial), planner=planner, process_group=handle, no_dist=handle is None)
+            if leads:
+                write_manifest(partial, self._spec, progress, schedule)
+                publish(partial, progress.iteration)
+        finally:
+            if leads:
+                tidy(root)  # after a failure too, which gives a full disk its room back
         self._group.barrier()  # so that no rank calls it saved, or stops the job, before it is
         return progress.iteration

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import StorageReader
 
 from reftrain.config.spec import BLOCK, Spec
 from reftrain.data.samples import Samples, split_corpus
@@ -27,7 +26,7 @@ from reftrain.parallel.world import World
 from reftrain.record import Evaluation, PhaseName, Step
 from reftrain.train import checkpoint, optimizer
 from reftrain.train.events import Listener
-from reftrain.train.manifest import Progress, Resume
+from reftrain.train.resume import Progress, Resume
 from reftrain.train.schedule import learning_rate
 from reftrain.train.state import Piece, state_pieces
 
@@ -89,12 +88,12 @@ class Trainer:
                 for row, values in slot.parameter.initial_rows(self.spec.seed, first, first + len(rows)):
                     rows[row - first :][: len(values)] = torch.from_numpy(values)
 
-    def _reader(self, folder: Path, pieces: Sequence[Piece]) -> StorageReader:
-        return checkpoint.open_reader(folder)
+    def _reader(self, resume: Resume) -> checkpoint.Reader:
+        return checkpoint.reader_of(resume.chunks)
 
     def _load(self, resume: Resume) -> None:
         pieces = state_pieces(self.buckets, self.expert_bias, moments=resume.moments)
-        checkpoint.load(resume.folder, self._reader(resume.folder, pieces), pieces)
+        checkpoint.load(resume.folder, self._reader(resume), pieces)
         self.progress, self.schedule = replace(resume.progress), resume.schedule
         self._publish_weights(overlap=False)
 

@@ -1,0 +1,1 @@
+"""Megatron-LM's own files and runs: its logs, its checkpoints, and a probe for a live checkout."""
