@@ -51,9 +51,10 @@ def plan_resume(spec: Spec, folder: Path) -> Resume:
         if takes_optimizer(spec, folder):
             _check_optimizer(folder, common, arguments, steps)
             scheduler = common["opt_param_scheduler"]
+            scheduled = _count(scheduler, "num_steps")
             saved = replace(
                 saved,
-                progress=replace(progress, optimizer_steps=int(max(steps)), scheduled_samples=scheduler["num_steps"]),
+                progress=replace(progress, optimizer_steps=int(max(steps)), scheduled_samples=scheduled),
                 schedule=_schedule(spec, folder, scheduler),
                 moments=True,
                 chunks={**saved.chunks, **tensors.optimizer(_ONLY_WEIGHTS)},

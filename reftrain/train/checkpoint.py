@@ -49,8 +49,7 @@ def load(folder: Path, reader: Reader, pieces: Sequence[Piece]) -> None:
     for name, parts in by_tensor.items():
         try:
             for number, where, values in reader(name, [Box(part.offsets, tuple(part.values.shape)) for part in parts]):
-                # Made contiguous on the host, or the device would do it in a temporary.
-                parts[number].values[where].copy_(torch.from_numpy(np.ascontiguousarray(values)))
+                parts[number].values[where].copy_(torch.from_numpy(values))
         except ValueError as error:
             raise InputError(f"cannot load {name} from {folder}: {error}") from error
 
@@ -130,12 +129,6 @@ class _Writer(dcp.FileSystemWriter):
         return written
 
 
-def _first_cause(error: BaseException) -> BaseException:
-    if isinstance(error, dcp.CheckpointException):
-        return next(iter(error.failures.values()))[0]
-    return error
-
-
 class Saver:
     """Writes checkpoints from a thread, one at a time. A checkpoint gets its name only once it is whole."""
 
@@ -160,21 +153,28 @@ class Saver:
         writing, self._writing = self._writing, None
         try:
             return writing.result()
-        except (OSError, dcp.CheckpointException) as error:
-            raise RunError(f"cannot save to {self._spec.checkpoint.save}: {_first_cause(error)}") from error
+        except OSError as error:
+            raise RunError(f"cannot save to {self._spec.checkpoint.save}: {error}") from error
 
     def _write(self, root: Path, planner: _SavePlanner, progress: Progress, schedule: ScheduleSpec) -> int:
         partial, handle = iteration_folder(root, progress.iteration).with_suffix(".partial"), self._group.handle
         if leads := self._group.rank == 0:
             tidy(root)
         self._group.barrier()
+        failure: BaseException | None = None
         try:
             dcp.save({}, storage_writer=_Writer(partial), planner=planner, process_group=handle, no_dist=handle is None)
-            if leads:
-                write_manifest(partial, self._spec, progress, schedule)
-                publish(partial, progress.iteration)
-        finally:
-            if leads:
-                tidy(root)  # after a failure too, which gives a full disk its room back
-        self._group.barrier()  # so that no rank calls it saved, or stops the job, before it is
+        except dcp.CheckpointException as error:  # which all ranks get together
+            failure = next(iter(error.failures.values()))[0]
+        if leads:
+            try:
+                if not failure:
+                    write_manifest(partial, self._spec, progress, schedule)
+                    publish(partial, progress.iteration)
+            except OSError as error:
+                failure = error
+            tidy(root)  # after a failure too, which gives a full disk its room back
+        # No rank calls it saved, or stops the job, before the first has finished.
+        if cause := self._group.gather_objects(failure and (str(failure) or repr(failure)))[0]:
+            raise RunError(f"cannot save to {root}: {cause}") from failure
         return progress.iteration

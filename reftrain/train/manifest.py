@@ -19,6 +19,7 @@ from reftrain.train.resume import (
     sample_order,
     tensor_shapes,
 )
+from reftrain.train.stored.archive import MISMATCH
 from reftrain.train.stored.index import INDEX, read_index
 
 FORMAT = 1
@@ -52,7 +53,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
         raise InputError(f"{path} has checkpoint format {manifest.get('format')}; this release reads {FORMAT}")
     # A manifest has both checksums or neither, so a damaged key cannot turn them off.
     if manifest.keys() & {"crc32", "metadata_crc32"} and manifest.get("crc32") != _checksum(manifest):
-        raise InputError(f"cannot read {path}: its checksum does not match, so the file is damaged")
+        raise InputError(f"cannot read {path}: {MISMATCH}")
     return manifest
 
 

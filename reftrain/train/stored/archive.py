@@ -22,7 +22,7 @@ _WINDOW_BYTES = 1 << 20
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the padding that follow it
 # NumPy has no bfloat16, so that is read as the upper halves of fp32 numbers.
 _ELEMENTS = {"torch.FloatStorage": "<f4", "torch.HalfStorage": "<f2", "torch.BFloat16Storage": "<u2"}
-_MISMATCH = "its checksum does not match, so the file is damaged"
+MISMATCH = "its checksum does not match, so the file is damaged"
 
 
 @dataclass(frozen=True)
@@ -62,12 +62,11 @@ class _Slice(io.RawIOBase):
         self._position = max(0, offset + (0, self._position, self._extent.length)[whence])
         return self._position
 
-    def read(self, size: int = -1) -> bytes:
-        left = max(0, self._extent.length - self._position)
+    def readinto(self, buffer: Any) -> int:
         self._file.seek(self._extent.offset + self._position)
-        data = self._file.read(left if size < 0 else min(size, left))
-        self._position += len(data)
-        return data
+        count = self._file.readinto(memoryview(buffer)[: max(0, self._extent.length - self._position)])
+        self._position += count
+        return count
 
 
 class Archive:
@@ -86,24 +85,25 @@ class Archive:
         start = entry.header_offset + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(header))
         return range(start, start + entry.file_size)
 
-    def _windows(self, start: int, stop: int) -> Iterator[bytes]:
+    def _windows(self, start: int, stop: int) -> Iterator[memoryview]:
+        """Each is overwritten by the next."""
+        buffer = memoryview(bytearray(min(_WINDOW_BYTES, stop - start)))
         for first in range(start, stop, _WINDOW_BYTES):
             self._bytes.seek(first)
-            size = min(_WINDOW_BYTES, stop - first)
-            if len(data := self._bytes.read(size)) != size:
+            if self._bytes.readinto(window := buffer[: stop - first]) != len(window):
                 raise ValueError("it is cut short or damaged")
-            yield data
+            yield window
 
     def _entry(self, name: str) -> bytes:
         entry = self._entries[name]
         span = self._span(entry)
-        data = b"".join(self._windows(span.start, span.stop))
+        data = b"".join(map(bytes, self._windows(span.start, span.stop)))
         if entry.CRC not in (0, zlib.crc32(data)):  # torch can be told to leave it 0
-            raise ValueError(_MISMATCH)
+            raise ValueError(MISMATCH)
         return data
 
     def elements(self, tensor: Any, count: int) -> Iterator[NDArray[np.float32]]:
-        """Stream a tensor of `value`, flattened. Only at the end is it known to be undamaged."""
+        """Stream a tensor of `value`, flattened. Use each part at once; trust none until the end."""
         (_, kind, key, *_), skipped, shape, strides = tensor.arguments[:4]
         in_order = all(size == 1 or strides[axis] == math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape))
         if math.prod(shape) != count or not in_order:
@@ -124,11 +124,13 @@ class Archive:
         for data in self._windows(start, stop):
             found = zlib.crc32(data, found)
             values = np.frombuffer(data, element)
-            yield (values.astype(np.uint32) << 16).view(np.float32) if element.kind == "u" else values.astype("f4")
+            if element.kind == "u":
+                values = (values.astype(np.uint32) << 16).view(np.float32)
+            yield values.astype(np.float32, copy=False)
         for data in self._windows(stop, checked.stop):
             found = zlib.crc32(data, found)
         if expected not in (None, found):
-            raise ValueError(_MISMATCH)
+            raise ValueError(MISMATCH)
 
     def number(self, value: Any) -> float:
         """A number in `value`, which torch's optimizers keep as a tensor."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from reftrain.errors import InputError
-from reftrain.train.stored.archive import Extent, reading
+from reftrain.train.stored.archive import MISMATCH, Extent, reading
 from reftrain.train.stored.pickles import unpickle
 from reftrain.train.stored.regions import Box, Chunk
 
@@ -32,7 +32,7 @@ def read_index(folder: Path, crc32: int | None = None) -> Index:
     with reading(folder / INDEX):
         data = (folder / INDEX).read_bytes()
         if crc32 not in (None, zlib.crc32(data)):
-            raise ValueError("its checksum does not match, so the file is damaged")
+            raise ValueError(MISMATCH)
         metadata = unpickle(data).state
         extents = _extents(folder, metadata["storage_data"])
         index = Index({}, {})

@@ -1,0 +1,16 @@
+torchrun --nproc_per_node 4 pretrain_gpt.py \
+    --swiglu --disable-bias-linear --untie-embeddings-and-output-weights --normalization RMSNorm \
+    --position-embedding-type rope --attention-dropout 0 --hidden-dropout 0 --tokenizer-type NullTokenizer \
+    --make-vocab-size-divisible-by 32 --data-path corpus --split 90,10,0 --seed 7 --seq-length 32 \
+    --max-position-embeddings 32 --micro-batch-size 2 --global-batch-size 8 --train-iters 10 --save-interval 5 \
+    --eval-interval 4 --eval-iters 1 --lr 1e-2 --min-lr 1e-3 --lr-decay-style cosine --lr-warmup-iters 2 \
+    --weight-decay 0.1 --init-method-std 0.1 --ckpt-format torch_dist --no-save-rng --num-layers 2 --hidden-size 32 \
+    --num-attention-heads 4 --group-query-attention --num-query-groups 2 --ffn-hidden-size 24 --num-experts 2 \
+    --moe-ffn-hidden-size 32 --moe-router-topk 1 --moe-router-score-function sigmoid --moe-router-enable-expert-bias \
+    --moe-router-bias-update-rate 0.01 --moe-router-dtype fp32 --moe-router-load-balancing-type seq_aux_loss \
+    --moe-aux-loss-coeff 1e-2 --moe-token-dispatcher-type alltoall --qk-layernorm --use-distributed-optimizer \
+    --vocab-size 59 --tensor-model-parallel-size 2 --sequence-parallel --transformer-impl local \
+    --no-masked-softmax-fusion --no-gradient-accumulation-fusion --no-rope-fusion --no-persist-layer-norm \
+    --no-bias-dropout-fusion --no-one-logger --distributed-backend gloo --use-cpu-initialization --num-workers 0 \
+    --distributed-timeout-minutes 1 --log-interval 1 --rerun-mode disabled --data-cache-path cache \
+    --save 0.14/checkpoint --tensorboard-dir 0.14/tb

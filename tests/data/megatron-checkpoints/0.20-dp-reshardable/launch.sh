@@ -1,0 +1,13 @@
+torchrun --nproc_per_node 1 pretrain_gpt.py \
+    --swiglu --disable-bias-linear --untie-embeddings-and-output-weights --normalization RMSNorm \
+    --position-embedding-type rope --attention-dropout 0 --hidden-dropout 0 --tokenizer-type NullTokenizer \
+    --make-vocab-size-divisible-by 32 --data-path corpus --split 90,10,0 --seed 7 --seq-length 32 \
+    --max-position-embeddings 32 --micro-batch-size 2 --global-batch-size 8 --train-iters 10 --save-interval 5 \
+    --eval-interval 4 --eval-iters 1 --lr 1e-2 --min-lr 1e-3 --lr-decay-style cosine --lr-warmup-iters 2 \
+    --weight-decay 0.1 --init-method-std 0.1 --ckpt-format torch_dist --no-save-rng --num-layers 1 --hidden-size 16 \
+    --num-attention-heads 4 --group-query-attention --num-query-groups 2 --ffn-hidden-size 24 \
+    --use-distributed-optimizer --vocab-size 60 --bf16 --transformer-impl local --no-masked-softmax-fusion \
+    --no-gradient-accumulation-fusion --no-rope-fusion --no-persist-layer-norm --no-bias-dropout-fusion \
+    --no-one-logger --distributed-backend gloo --use-cpu-initialization --num-workers 0 \
+    --distributed-timeout-minutes 1 --log-interval 1 --rerun-mode disabled --data-cache-path cache \
+    --save 0.20-dp-reshardable/checkpoint --tensorboard-dir 0.20-dp-reshardable/tb
