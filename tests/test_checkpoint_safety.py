@@ -21,7 +21,7 @@ from reftrain.checks import equality
 from reftrain.config.spec import CheckpointSpec
 from reftrain.errors import InputError, RunError
 from reftrain.harness.runs import Runs
-from reftrain.harness.start import find_resume
+from reftrain.harness.start import find_resume, prepare
 from reftrain.record import read_record
 from reftrain.train import checkpoint, folders
 from reftrain.train.events import Listener
@@ -120,6 +120,14 @@ def test_a_truncated_or_missing_file_is_named(refusal, copy, name):
     assert name in refusal("train", *STORED_FLAGS, "--load", copy)
     path.unlink()
     assert name in refusal("train", *STORED_FLAGS, "--load", copy)
+
+
+def test_an_earlier_checkpoint_gets_a_job_past_a_damaged_one(copy):
+    later = shutil.copytree(copy / "iter_0000002", copy / "iter_0000003")
+    (later / "reftrain.json").write_text("{")
+    prepared = prepare(job_of([*STORED_FLAGS, "--load", copy, "--save", copy]))
+    assert prepared.resume.progress.iteration == 2
+    assert "there is also iter_0000003" in " ".join(prepared.notes)
 
 
 class MakesAFolder:

@@ -12,7 +12,12 @@ from reftrain.train.resume import attention_sizes, differences, takes_optimizer
 Arguments = dict[str, Any]
 
 # These change what the weights mean and leave their shapes alone.
-_ARCHITECTURE = {"swiglu": True, "normalization": "RMSNorm", "position-embedding-type": "rope"}
+_ARCHITECTURE = {
+    "swiglu": True,
+    "normalization": "RMSNorm",
+    "position-embedding-type": "rope",
+    "softmax-type": "vanilla",
+}
 _MUST_BE_OFF = """
     apply-layernorm-1p layernorm-zero-centered-gamma apply-residual-connection-post-layernorm rotary-interleaved
     rotary-seq-len-interpolation-factor use-rope-scaling no-rope-freq qk-l2-norm multi-latent-attention window-size

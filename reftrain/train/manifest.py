@@ -9,7 +9,7 @@ from typing import Any
 from reftrain.config.spec import ScheduleSpec, Spec
 from reftrain.errors import InputError
 from reftrain.files import read_json_object, write_text
-from reftrain.train.folders import checkpoint_folders
+from reftrain.train.folders import TRACKER, checkpoint_folders
 from reftrain.train.resume import (
     Progress,
     Resume,
@@ -70,7 +70,10 @@ def plan_resume(spec: Spec, folder: Path) -> Resume:
     chunks = {
         name: stored.chunks for name, stored in read_index(folder, manifest.get("metadata_crc32")).tensors.items()
     }
-    return apply_flags(spec, Resume(folder, progress, schedule, True, [], chunks), order)
+    notes, newest = [], max(checkpoint_folders(folder.parent), default=folder)
+    if newest.name > folder.name and not spec.checkpoint.load_step:
+        notes.append(f"{TRACKER} names {folder.name}, though there is also {newest.name}: --ckpt-step chooses")
+    return apply_flags(spec, Resume(folder, progress, schedule, True, notes, chunks), order)
 
 
 def check_save_folder(spec: Spec, resume: Resume | None) -> list[str]:
@@ -82,7 +85,13 @@ def check_save_folder(spec: Spec, resume: Resume | None) -> list[str]:
     for folder in folders:
         if not (folder / MANIFEST).exists():
             raise InputError(f"--save {root} holds {folder.name}, which reftrain did not write: choose another")
-    if folders and read_json_object(folders[-1] / MANIFEST).get("shapes") != tensor_shapes(spec.model):
+    # Resuming from this folder proves it, and is how to get past a newest checkpoint that is damaged.
+    continued = resume and resume.folder.parent.resolve() == root.resolve()
+    if (
+        folders
+        and not continued
+        and read_json_object(folders[-1] / MANIFEST).get("shapes") != tensor_shapes(spec.model)
+    ):
         raise InputError(f"--save {root} holds another model's checkpoints: choose another")
     if not folders or (resume and resume.folder.resolve() == folders[-1].resolve() and resume.progress.iteration):
         return []

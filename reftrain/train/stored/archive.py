@@ -46,10 +46,10 @@ def reading(what: object) -> Iterator[None]:
         if isinstance(error, OSError):
             cause = error.strerror
         elif isinstance(error, LookupError | AttributeError | TypeError):
-            cause = f"it is damaged, or in a form that reftrain does not know ({error!r})"
+            cause = f"it is damaged, or in a form that reftrain does not know ({error!r:.200})"
         else:
             cause = str(error)
-        raise InputError(f"cannot read {what}: {cause or repr(error)}") from error
+        raise InputError(f"cannot read {what}: {cause or repr(error):.400}") from error
 
 
 class _Slice(io.RawIOBase):

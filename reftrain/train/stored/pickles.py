@@ -19,7 +19,9 @@ _INERT = re.compile(
     # What Megatron keeps among its arguments. Its own classes differ from release to release, and in forks.
     | ( megatron | transformer_engine | nvidia_resiliency_ext )\.[\w.]+
     | argparse\.Namespace | types\.SimpleNamespace | signal\.Signals | datetime\.\w+ | pathlib\.(_local\.)?\w*Path
-    | ( builtins | __builtin__ )\.( set | frozenset | slice | x?range | bytearray | complex )
+    | torch\.nn\.functional\.\w+ | collections\.defaultdict
+    | ( builtins | __builtin__ )\.( set | frozenset | slice | x?range | bytearray | complex | list | dict | int | long )
+    | ( builtins | __builtin__ )\.getattr  # how some Python releases pickle an enum
     | numpy\.( dtype | ndarray | _?core\.multiarray\.( scalar | _reconstruct ) ) | _codecs\.encode
     """,
     re.VERBOSE,
@@ -40,8 +42,13 @@ class Inert:
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        """For a kind of dict. Nothing that a resume needs is inside one."""
 
-class _Reader(pickle.Unpickler):
+
+class _Reader(pickle._Unpickler):
+    """The one written in Python. In the C one, a flipped bit can make a memo table of many gigabytes."""
+
     def find_class(self, module: str, name: str) -> Any:
         full_name = f"{module}.{name}"
         if full_name in _CONTAINERS:
