@@ -82,7 +82,7 @@ def edit_common(root, change):
         ("fp32", ""),
         ("fp32", "--ranks 2"),
         ("fp32", "--ranks 1 --expert-model-parallel-size 1"),
-        ("bf16", "--ranks 1 --expert-model-parallel-size 1"),
+        ("bf16", ""),
     ],
 )
 def test_follows_a_recorded_gpu_run(tmp_path, precision, layout):

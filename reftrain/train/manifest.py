@@ -50,7 +50,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
     manifest = read_json_object(path)
     if manifest.get("format") != FORMAT:
-        raise InputError(f"{path} has checkpoint format {manifest.get('format')}; this release reads {FORMAT}")
+        raise InputError(f"{path} has checkpoint format {manifest.get('format')!r}; this release reads {FORMAT}")
     # A manifest has both checksums or neither, so a damaged key cannot turn them off.
     if manifest.keys() & {"crc32", "metadata_crc32"} and manifest.get("crc32") != _checksum(manifest):
         raise InputError(f"cannot read {path}: {MISMATCH}")
