@@ -1,4 +1,4 @@
-"""A run against its plain, unsharded repeat. Tensors are compared one by one: Adam hides a wrong scale from the loss."""
+"""A run against its plain, unsharded repeat, tensor by tensor: Adam hides a wrong scale from the loss."""
 
 from reftrain.checks.verdict import Problems, Verdict, each_audit
 from reftrain.config.spec import Spec, spec_from_dict
@@ -12,6 +12,7 @@ TOLERANCES = {
     "loss": (1e-5, 5e-3),
     "balance loss": (1e-5, 0.03),
     "gradient": (1e-4, 0.3),
+    "gradient's scale": (1e-4, 0.05),  # of matrices, whose rounding errors average out along the true gradient
     "gradient norm": (1e-5, 1e-5),
     "learning rate": (1e-9, 1e-9),
     "update": (1e-5, 1e-5),
@@ -40,7 +41,9 @@ def matches_oracle(run: Record) -> Verdict:
                 if quantity not in seen.oracle:
                     yield index, f"the oracle did not see the {quantity}"
                 tolerance = TOLERANCES[quantity][rounded]
-                beyond = [(error, name) for name, error in seen.oracle.get(quantity, {}).items() if not error <= tolerance]
+                beyond = [
+                    (error, name) for name, error in seen.oracle.get(quantity, {}).items() if not error <= tolerance
+                ]
                 for error, name in sorted(beyond, reverse=True):
                     what = f"{quantity} of {name}" if name else quantity
                     yield index, f"the {what}, over all ranks: off by {error:.1e}, and {tolerance:g} is allowed"
