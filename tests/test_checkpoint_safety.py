@@ -17,12 +17,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.kill_during_saves import FLAGS, Kill, Trials
-from reftrain.checks import equality
 from reftrain.config.spec import CheckpointSpec
 from reftrain.errors import InputError, RunError
 from reftrain.harness.runs import Runs
 from reftrain.harness.start import find_resume, prepare
-from reftrain.record import read_record
 from reftrain.train import checkpoint, folders
 from reftrain.train.events import Listener
 from reftrain.train.resume import tensor_shapes
@@ -55,11 +53,12 @@ def spec_loading(root, *more):
     return job_of([*STORED_FLAGS, "--load", root, *more]).spec
 
 
-def test_stored_checksums_still_hold(copy, tmp_path):
+def test_stored_checksums_still_hold(copy):
     manifest = copy / "iter_0000002/reftrain.json"
     manifest.write_bytes(manifest.read_bytes().replace(b"\n", b"\r\n"))
-    resumed = Runs(tmp_path).get("run", [*STORED_FLAGS, "--load", copy])
-    assert equality.loads_what_was_saved(read_record(STORED / "record.json"), resumed).passed
+    checked, unchecked = spec_loading(copy), spec_loading(STORED / "checkpoint")
+    assert find_resume(checked).progress == find_resume(unchecked).progress
+    torch.testing.assert_close(load_whole(checked), load_whole(unchecked), rtol=0, atol=0)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

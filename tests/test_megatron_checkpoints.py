@@ -109,7 +109,7 @@ def test_follows_each_stored_run(runs, name, more, tolerances):
 def test_another_layout_with_gather_loads_the_same_state(runs):
     layout = "--ranks 2 --expert-model-parallel-size 2 --exit-interval 6"
     record = runs.get("gather", flags_of("0.14", f"{MXFP8} {layout}"))
-    assert record.state("load") == runs.get("0.14", flags_of("0.14")).state("load")
+    assert record.state("load").digest == runs.get("0.14", flags_of("0.14")).state("load").digest
     assert memory.stays_near_rest(record, "load").passed
 
 
