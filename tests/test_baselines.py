@@ -53,8 +53,8 @@ def standings(old, new):
     [
         ("peak_bytes", 1 + 1.1 * drift.PEAK_TOLERANCE, "failed"),
         ("peak_bytes", 1 + 0.9 * drift.PEAK_TOLERANCE, "within tolerance"),
-        ("peak_bytes", 1 - 0.9 * drift.MUCH_LESS, "within tolerance"),
-        ("peak_bytes", 1 - 1.1 * drift.MUCH_LESS, "outdated"),
+        ("peak_bytes", 1 - 0.9 * drift.PEAK_TOLERANCE, "within tolerance"),
+        ("peak_bytes", 1 - 1.1 * drift.PEAK_TOLERANCE, "outdated"),
         ("resting_bytes", 1 + 1e-6, "failed"),
         ("resting_bytes", 1 - 1e-6, "failed"),
     ],
@@ -64,6 +64,12 @@ def test_one_phase_of_one_rank_decides(matrix, table, factor, standing):
     by_rank = getattr(new, table)["02 step 2"]
     by_rank[3] = round(by_rank[3] * factor)
     assert standings(old, new) == [(f"rank 3, step 2: the {table[:4]}", standing)]
+
+
+def test_a_peak_that_routing_cannot_move_may_not_grow_at_all(matrix):
+    old, new = (stored.baseline_of(matrix[BASELINE]) for _ in range(2))
+    new.peak_bytes["03 save at step 2"][0] += 1
+    assert standings(old, new) == [("rank 0, save at step 2: the peak", "failed")]
 
 
 @pytest.mark.parametrize("factor", [1 + 1.1 * drift.LOSS_TOLERANCE, 1 - 1.1 * drift.LOSS_TOLERANCE, math.nan, None])

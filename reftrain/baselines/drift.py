@@ -1,6 +1,6 @@
 """A run's figures beside its baseline's. Every step and phase of every rank is held to the tolerance on its own."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Literal
@@ -9,13 +9,14 @@ from reftrain.baselines.stored import Baseline
 from reftrain.record import relative
 
 # Another processor rounds differently, some tokens then go to other experts, and losses and peaks follow.
-LOSS_TOLERANCE = 1e-3
-PEAK_TOLERANCE = 0.02
-MUCH_LESS = 0.05
+# In the default scenario, one token can add a block of padded rows, which is nearly 2% of a step's peak.
+LOSS_TOLERANCE = 5e-4
+PEAK_TOLERANCE = 0.04
+_ROUTED = ("step", "evaluation")
 
 Standing = Literal["same", "within tolerance", "outdated", "failed"]
 CLAIM = (
-    f"bytes at rest equal the baseline's, no peak is more than {PEAK_TOLERANCE:.0%} higher, "
+    f"bytes at rest equal the baseline's, no peak is higher (by {PEAK_TOLERANCE:.0%}, where routing moves it), "
     f"and every loss is within {LOSS_TOLERANCE:g}"
 )
 
@@ -40,7 +41,8 @@ def _loss(what: str, old: float | None, new: float | None) -> Change:
     return Change(what, f"{old:.6f}", f"{new:.6f}", f"{error:+.1e}", standing)
 
 
-def _bytes(what: str, old: int | None, new: int | None, *, exact: bool) -> Change:
+def _bytes(what: str, old: int | None, new: int | None, *, most_growth: float | None) -> Change:
+    """Without `most_growth`, the figure must not move at all."""
     shown_old, shown_new = ("none" if size is None else f"{size:,}" for size in (old, new))
     if old is None or new is None:
         return Change(what, shown_old, shown_new, "", "failed")
@@ -48,16 +50,21 @@ def _bytes(what: str, old: int | None, new: int | None, *, exact: bool) -> Chang
     standing: Standing = "within tolerance"
     if new == old:
         standing = "same"
-    elif exact or growth > PEAK_TOLERANCE:
+    elif most_growth is None or growth > most_growth:
         standing = "failed"
-    elif growth < -MUCH_LESS:
+    elif growth < -PEAK_TOLERANCE:
         standing = "outdated"
     return Change(what, shown_old, shown_new, f"{new - old:+,} bytes, {growth:+.2%}", standing)
 
 
-def _phase(key: str, what: str, old: Mapping[str, list[int]], new: Mapping[str, list[int]]) -> Iterator[Change]:
-    for rank, (then, now) in enumerate(zip_longest(old.get(key, []), new.get(key, []))):
-        yield _bytes(f"rank {rank}, {key.partition(' ')[2]}: the {what}", then, now, exact=what == "rest")
+def _phase(key: str, old: Baseline, new: Baseline) -> Iterator[Change]:
+    phase = key.partition(" ")[2]
+    for what, then, now, most_growth in (
+        ("rest", old.resting_bytes, new.resting_bytes, None),
+        ("peak", old.peak_bytes, new.peak_bytes, PEAK_TOLERANCE if phase.startswith(_ROUTED) else 0.0),
+    ):
+        for rank, sizes in enumerate(zip_longest(then.get(key, []), now.get(key, []))):
+            yield _bytes(f"rank {rank}, {phase}: the {what}", *sizes, most_growth=most_growth)
 
 
 def changes(old: Baseline, new: Baseline) -> list[Change]:
@@ -65,8 +72,7 @@ def changes(old: Baseline, new: Baseline) -> list[Change]:
     found = [] if old.spec_digest == new.spec_digest else [_respecified(old, new)]
     found += [_loss(f"{key}: the loss", old.losses.get(key), new.losses.get(key)) for key in new.losses | old.losses]
     for key in sorted(old.peak_bytes | old.resting_bytes | new.peak_bytes):
-        found += _phase(key, "rest", old.resting_bytes, new.resting_bytes)
-        found += _phase(key, "peak", old.peak_bytes, new.peak_bytes)
+        found += _phase(key, old, new)
     return found
 
 

@@ -13,7 +13,7 @@ from reftrain.parallel.world import join_world
 from reftrain.record import PhaseName
 from reftrain.report.training_log import ConsoleLog, TensorBoardLog
 from reftrain.train.events import Listener
-from reftrain.train.manifest import Resume
+from reftrain.train.resume import Resume
 from reftrain.train.trainer import Trainer
 
 
