@@ -165,4 +165,4 @@ def test_format_1_files_still_open(matrix):
     stored = DATA / "format-1"
     flags = [*(stored / "flags.txt").read_text().split(), "--load", stored / "checkpoint"]
     resumed = matrix.runs.get("format-1", [*flags, "--device", "cpu"])
-    assert equality.loads_what_was_saved(read_record(stored / "record.json"), resumed).passed
+    assert resumed.state("load").tensors == read_record(stored / "record.json").state("load").tensors
