@@ -14,6 +14,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("reftrain").addoption
     add_options(add, PREFIX)
     add(f"--{PREFIX}rehearsal", action="store_true", help="run the gb200 tier on a smaller model, on any hardware")
+    add(f"--{PREFIX}megatron", type=Path, metavar="DIR", help="judge this Megatron-LM checkout, not the reference")
+    add(f"--{PREFIX}launcher", metavar="TEXT", help="starts Megatron's ranks, such as 'srun -n {ranks} python'")
+    add(f"--{PREFIX}known-failures", metavar="FILE", help="what Megatron is expected to fail; 'stock' is built in")
     add(f"--{PREFIX}baselines", type=Path, metavar="DIR", help="where the baselines are (default: baselines)")
     add(f"--{PREFIX}report", type=Path, metavar="DIR", help="write HTML, Markdown, JSON, JUnit and the records here")
 
@@ -23,7 +26,13 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", f"{tier}: {meaning}")
     settings, baselines = settings_of(config), config.getoption("reftrain_baselines")
     try:
-        if settings.launch or settings.flags:
+        if settings.megatron:
+            from reftrain.subject.runs import check_settings
+
+            check_settings(settings)
+        elif settings.launcher or settings.known_failures:
+            raise InputError(f"--{PREFIX}launcher and --{PREFIX}known-failures need --{PREFIX}megatron")
+        elif settings.launch or settings.flags:
             _ = settings.scenario("gb200" if settings.rehearsal and not settings.launch else "cpu").spec
         if baselines and not baselines.is_dir():
             raise InputError(f"--{PREFIX}baselines: {baselines} is not a folder")

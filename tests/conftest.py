@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 
 from reftrain.cli import main
@@ -19,5 +23,18 @@ def refusal(capsys):
         assert message.startswith("reftrain: error: ")
         assert "Traceback" not in message
         return message
+
+    return run
+
+
+@pytest.fixture
+def run_pytest(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+
+    def run(*arguments):
+        command = [sys.executable, "-m", "pytest", "-q", f"--basetemp={tmp_path}/runs", *arguments]
+        options = {"cwd": tmp_path, "env": environment | {"CUDA_VISIBLE_DEVICES": ""}, "timeout": 900}
+        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+        return done.returncode, done.stdout
 
     return run

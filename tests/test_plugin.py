@@ -1,11 +1,8 @@
 """pytest as a user runs it, from a folder of their own."""
 
 import json
-import os
 import re
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -27,27 +24,14 @@ torchrun --nproc_per_node 1 pretrain_gpt.py --num-layers 1 --hidden-size 32 --ff
 """
 
 
-@pytest.fixture
-def pytest_in(tmp_path):
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-
-    def run(*arguments):
-        command = [sys.executable, "-m", "pytest", "-q", f"--basetemp={tmp_path}/runs", *arguments]
-        options = {"cwd": tmp_path, "env": environment | {"CUDA_VISIBLE_DEVICES": ""}, "timeout": 900}
-        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
-        return done.returncode, done.stdout
-
-    return run
-
-
-def test_another_projects_tests_are_left_alone_and_load_no_torch(pytest_in, tmp_path):
+def test_another_projects_tests_are_left_alone_and_load_no_torch(run_pytest, tmp_path):
     (tmp_path / "test_theirs.py").write_text(
         "import pytest, sys\n"
         "assert 'reftrain.plugin' in sys.modules and not {'torch', 'numpy'} & set(sys.modules)\n"
         "@pytest.mark.gpu\n"
         "def test_theirs(): pytest.skip()\n"
     )
-    status, output = pytest_in("-m", "gpu")
+    status, output = run_pytest("-m", "gpu")
     assert (status, "reftrain" in output) == (0, False), output
 
 
@@ -55,15 +39,15 @@ def test_another_projects_tests_are_left_alone_and_load_no_torch(pytest_in, tmp_
     ("selection", "idle"),
     [(["-m", "gb200"], "gb200"), (["-m", "cpu or gpu", "-k", "round_trip"], "gpu"), (["-k", "round_trip"], None)],
 )
-def test_a_tier_that_was_asked_for_and_did_not_run_is_never_green(pytest_in, selection, idle):
-    status, output = pytest_in(*SUITE, *selection)
+def test_a_tier_that_was_asked_for_and_did_not_run_is_never_green(run_pytest, selection, idle):
+    status, output = run_pytest(*SUITE, *selection)
     assert status == (3 if idle else 0), output
     assert re.findall(r"the (\w+) tier was selected, and none of it ran", output) == ([idle] if idle else [])
     assert ("needs four Blackwell GPUs" if idle == "gb200" else "needs a CUDA device") in output
 
 
-def test_the_gb200_tier_rehearses_under_xdist(pytest_in, tmp_path, refusal):
-    status, output = pytest_in(*SUITE, "-m", "gb200", "--reftrain-rehearsal", "-n", "2", "--reftrain-report=out")
+def test_the_gb200_tier_rehearses_under_xdist(run_pytest, tmp_path, refusal):
+    status, output = run_pytest(*SUITE, "-m", "gb200", "--reftrain-rehearsal", "-n", "2", "--reftrain-report=out")
     assert status == 0, output
     assert "rehearsal of the gb200 tier" in output
     report, cases = json.loads((tmp_path / "out/report.json").read_text()), [one.name for one in reporters_cases()]
@@ -75,10 +59,10 @@ def test_the_gb200_tier_rehearses_under_xdist(pytest_in, tmp_path, refusal):
     assert "a rehearsal's do not count" in refusal("baselines", "update", "--records", tmp_path / "out")
 
 
-def test_a_users_script_from_first_run_to_a_failure_and_its_rerun(pytest_in, tmp_path, monkeypatch):
+def test_a_users_script_from_first_run_to_a_failure_and_its_rerun(run_pytest, tmp_path, monkeypatch):
     (tmp_path / "my job.sh").write_text(SCRIPT)
     options = [*SUITE, "-m", "cpu", "--reftrain-launch=my job.sh", "--reftrain-flags=precious --seed 3"]
-    status, output = pytest_in(*options, "-k", "test_matrix or full_size", "--reftrain-report=out")
+    status, output = run_pytest(*options, "-k", "test_matrix or full_size", "--reftrain-report=out")
     assert status == 0, output
     assert not (tmp_path / "precious").exists()
     record = json.loads(next((tmp_path / "out/records").glob("*.resume-on.record.json")).read_text())
@@ -92,12 +76,12 @@ def test_a_users_script_from_first_run_to_a_failure_and_its_rerun(pytest_in, tmp
     baseline = json.loads(path.read_text())
     baseline["losses"]["step 4"] *= 1.01
     path.write_text(json.dumps(baseline))
-    status, output = pytest_in(*options, "-k", "baseline and fp32", "--reftrain-report=out")
+    status, output = run_pytest(*options, "-k", "baseline and fp32", "--reftrain-report=out")
     assert (status, "step 4: the loss is" in output) == (1, True), output
     assert len(ElementTree.parse("out/junit.xml").findall(".//failure")) == 1
     assert len([*Path("out/records").iterdir()]) == 1
 
-    status, output = pytest_in(*shlex.split(re.search(r"\$ pytest (.*)", output)[1]))
+    status, output = run_pytest(*shlex.split(re.search(r"\$ pytest (.*)", output)[1]))
     assert (status, output.splitlines()[-1].startswith("1 failed in")) == (1, True), output
 
 
@@ -111,6 +95,6 @@ def test_a_users_script_from_first_run_to_a_failure_and_its_rerun(pytest_in, tmp
         ("--reftrain-baselines=absent", "not a folder"),
     ],
 )
-def test_a_bad_option_is_refused_before_any_test(pytest_in, option, message):
-    status, output = pytest_in(option)
+def test_a_bad_option_is_refused_before_any_test(run_pytest, option, message):
+    status, output = run_pytest(option)
     assert (status, message in output, "Traceback" in output) == (pytest.ExitCode.USAGE_ERROR, True, False), output

@@ -48,10 +48,10 @@ def judge(runs: Mapping[str, Evidence], repeat: Evidence | None = None, group: s
     for base, arm in pairs:
         doubtful = [one.name for one in (base, arm) if sound[one.name].outcome != "passed"]
         for judgement in _pair(base, arm, noise):
-            add(f"{arm.name} against {base.name}", _unless(doubtful, judgement), (base, arm))
+            add(f"{arm.name} against {base.name}", unless_broken(doubtful, judgement), (base, arm))
 
-    explained = (_explained(arm.run) for arm in reversed(arms.values()))
-    explanation = next((one for one in explained if isinstance(one, Explanation)), None)
+    accounts = (explained(arm.run) for arm in reversed(arms.values()))
+    explanation = next((one for one in accounts if isinstance(one, Explanation)), None)
     return Results(
         [Run(group, name, arm.run.record) for name, arm in arms.items() if arm.run.record],
         findings,
@@ -60,14 +60,14 @@ def judge(runs: Mapping[str, Evidence], repeat: Evidence | None = None, group: s
     )
 
 
-def _explained(run: Evidence) -> Explanation | str:
+def explained(run: Evidence) -> Explanation | str:
     try:
         return explanation_of(run)
     except InputError as error:
         return f"the ledger predicts nothing here: {error}"
 
 
-def _unless(doubtful: list[str], judgement: Judgement) -> Judgement:
+def unless_broken(doubtful: list[str], judgement: Judgement) -> Judgement:
     """What a broken run shows can still fail. It cannot pass, for the failure might have come next."""
     if not doubtful or judgement.outcome != "passed" or judgement.check == "Arms":
         return judgement
@@ -99,7 +99,7 @@ def _pair(base: Arm, arm: Arm, noise: Noise) -> Iterator[Judgement]:
         yield Judgement("Memory", claim, "no verdict", ["a record and a log do not measure the same bytes"])
         return
     yield costs_no_memory(claim, base, arm, noise.peak_bytes)
-    if tests_gather and isinstance(reason := _explained(arm.run), str):
+    if tests_gather and isinstance(reason := explained(arm.run), str):
         yield Judgement("Memory", "gather saves what the ledger predicts", "skipped", [reason])
     elif tests_gather:
         yield saves_at_rest(base, arm)

@@ -15,8 +15,8 @@ from reftrain.record import Rank, Record
 SOURCE = "the record"
 
 
-def _peaks(rank: Rank) -> Peaks:
-    peaks, highest = Peaks(SOURCE, rank.rank), 0
+def peaks_of(rank: Rank, source: str = SOURCE) -> Peaks:
+    peaks, highest = Peaks(source, rank.rank), 0
     for phase in rank.phases:
         highest = max(highest, phase.peak_bytes)
         if phase.name == "step":
@@ -34,7 +34,7 @@ def evidence_of(record: Record, path: str) -> Evidence:
         resumed=record.resumed,
         loaded_step=loaded.iteration if loaded else None,
         losses=[Losses(SOURCE, losses, interval=1)] if losses else [],
-        peaks=[peaks for peaks in map(_peaks, record.ranks) if peaks.values],
+        peaks=[peaks for peaks in map(peaks_of, record.ranks) if peaks.values],
         finished=True,
         record=record,
     )

@@ -20,6 +20,7 @@ class Given:
     name: str
     values: list[str] = field(default_factory=list)
     doubt: str | None = None  # why the flag may not be there at all
+    spelled: str = ""
 
 
 def _canonical(word: str) -> str:
@@ -49,6 +50,7 @@ def group(words: Iterable[str], kinds: Mapping[str, catalog.Kind]) -> list[Given
         elif unknown.known_part(word).startswith("--"):
             name, equals, value = word.partition("=")
             flags.append(Given(_canonical(unknown.known_part(name)), [value] if equals else []))
+            flags[-1].spelled = unknown.known_part(name)
             if unknown.as_shell_sees(name) is None:
                 flags[-1].doubt = unknown.why(name)
         elif last and _takes(last, word, kinds):
@@ -72,15 +74,26 @@ def _takes(flag: Given, word: str, kinds: Mapping[str, catalog.Kind]) -> bool:
     return len(flag.values) < kind.most_values or other_branch
 
 
+def _require_known(flag: Given) -> None:
+    if reason := flag.doubt or unknown.why("".join(flag.values)):
+        raise InputError(
+            f"--{flag.name} cannot be known without running the script: {reason}. "
+            f"Give --{flag.name} on the command line, or --without {flag.name}"
+        )
+
+
 class Flags:
-    """A launch file's flags under the command line's. Values are parsed when they are read."""
+    """A launch file's flags under the command line's. Values are parsed when they are read.
+
+    Without a `refusal`, flags that `kinds` does not list are kept, for another program to judge.
+    """
 
     def __init__(
         self,
         launch: Sequence[str],
         command_line: Sequence[str],
         kinds: Mapping[str, catalog.Kind] = catalog.KINDS,
-        refusal: str = "not supported",
+        refusal: str | None = "not supported",
     ) -> None:
         self._kinds, self._refusal = kinds, refusal
         self._given: dict[str, Given] = {}
@@ -107,12 +120,12 @@ class Flags:
         if not without.values:
             raise InputError("--without needs the name of a flag")
         name = _canonical(without.values[0])
-        if self._given.pop(name, None) is None and name not in self._kinds:
+        if self._given.pop(name, None) is None and name not in self._kinds and self._refusal:
             raise InputError(f"--without {name}: there is no such flag{self._suggestion(name)}")
 
     def _refuse_unknown(self) -> None:
         refused = [f"--{name}{self._suggestion(name)}" for name in self._given if name not in self._kinds]
-        if refused:
+        if refused and self._refusal:
             raise InputError(f"{self._refusal}: {', '.join(refused)}. --without FLAG removes a flag")
         for names in catalog.ALTERNATIVES:
             if len(both := [f"--{name}" for name in names if name in self._given]) > 1:
@@ -127,11 +140,7 @@ class Flags:
         kind = self._kinds[name]
         if (flag := self._given.get(name)) is None:
             return default
-        if reason := flag.doubt or unknown.why("".join(flag.values)):
-            raise InputError(
-                f"--{name} cannot be known without running the script: {reason}. "
-                f"Give --{name} on the command line, or --without {name}"
-            )
+        _require_known(flag)
         if bool(flag.values) != bool(kind.most_values):
             raise InputError(f"--{name} takes {kind.expected}")
         try:
@@ -154,6 +163,12 @@ class Flags:
         if (value := self.get(name)) is None:
             raise InputError(f"--{name} is required{reason and ': '}{reason}")
         return value
+
+    def words(self) -> list[str]:
+        """Every flag, as it was spelled."""
+        for flag in self._given.values():
+            _require_known(flag)
+        return [word for flag in self._given.values() for word in (flag.spelled, *flag.values)]
 
     def inherited(self) -> list[Given]:
         """The launch file's flags that were read and that the command line left alone."""

@@ -23,6 +23,8 @@ class Launch:
     launcher: list[str]  # the words before the entry script
     flags: list[str]
     notes: list[str]
+    entry: str = ""
+    exported: dict[str, str] = field(default_factory=dict)
 
     def option(self, wanted: str) -> str | None:
         for word, following in zip(self.launcher, [*self.launcher[1:], ""], strict=False):
@@ -60,7 +62,8 @@ def read_launch(path: Path, environment: Mapping[str, str], script_arguments: Se
     script, found = read_script(path, script_arguments, environment), []
     for command in script.commands:
         if (entry := _entry_script(command.words)) is not None:
-            found.append((command, Launch(command.words[:entry], command.words[entry + 1 :], script.notes)))
+            before, (name, *flags) = command.words[:entry], command.words[entry:]
+            found.append((command, Launch(before, flags, script.notes, name, command.exported)))
     if not found and script.exit:
         raise InputError(f"the script exits on {script.exit}, before any training command. Does it need arguments?")
     if not found:

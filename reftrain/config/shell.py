@@ -33,6 +33,7 @@ class Command:
     words: list[str]
     place: str
     doubt: str | None  # the mark of the undecided condition that it runs under
+    exported: dict[str, str]  # the variables that the script hands it, which may be marked as unknown
 
 
 @dataclass
@@ -65,6 +66,7 @@ class _Reader:
         self.scope = scope
         self.commands: list[Command] = []
         self._functions: dict[str, Node] = {}
+        self._exported: set[str] = set()
         self._doubt: str | None = None
         self._statements = 0
         self.notes: list[str] = []
@@ -152,6 +154,8 @@ class _Reader:
             name, equals, value = (source_of(child) if assigns else self.scope.string(child)).partition("=")
             if not (name := name.partition("[")[0].removesuffix("+")).isidentifier():
                 continue
+            if node.children[0].type == "export" or "x" in options:
+                self._exported.add(name)
             if is_local and self._hidden and name not in self._hidden[-1]:
                 self._hidden[-1][name] = self.scope.lookup(name) or []
                 if not equals:
@@ -225,8 +229,13 @@ class _Reader:
             case [name, *rest] if name in self._functions:
                 return self._with_locals(node, lambda: self._call(name, rest))
             case _:
-                self.commands.append(Command(words, self.scope.place(node), self._doubt))
+                self._with_locals(node, lambda: self._note_command(words, node))
         return None
+
+    def _note_command(self, words: list[str], node: Node) -> None:
+        own = (source_of(child.children[0]) for child in node.children if child.type == "variable_assignment")
+        exported = {name: values[0] for name in (*self._exported, *own) if (values := self.scope.lookup(name))}
+        self.commands.append(Command(words, self.scope.place(node), self._doubt, exported))
 
     def _nested(self, text: str, file: str, line: int) -> Status:
         """Read a string as a script. Its marks ride through the parser in variables."""

@@ -13,8 +13,9 @@ from reftrain.suite.scenario import Tier
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     """A test that takes a `judgement` or a `case` is run for each that its module's scenario has."""
-    for name in {"judgement", "case"} & set(metafunc.fixturenames):
-        scenario = settings_of(metafunc.config).scenario(metafunc.module.PLANNED_FOR)
+    settings = settings_of(metafunc.config)
+    for name in set() if settings.megatron else {"judgement", "case"} & set(metafunc.fixturenames):
+        scenario = settings.scenario(metafunc.module.PLANNED_FOR)
         metafunc.parametrize(name, scenario.judgements if name == "judgement" else list(scenario.cases), ids=str)
 
 

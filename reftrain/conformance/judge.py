@@ -8,7 +8,10 @@ import pytest
 from reftrain.baselines import drift
 from reftrain.baselines.stored import baseline_of, path_of, platform_of, read_baseline
 from reftrain.checks.verdict import Verdict
+from reftrain.errors import RunError
 from reftrain.record import Record
+from reftrain.subject.questions import Question
+from reftrain.subject.runs import MegatronRuns
 from reftrain.suite.findings import TESTIMONY, Testimony, settings_of
 from reftrain.suite.matrix import Matrix
 from reftrain.suite.plan import Judgement
@@ -27,8 +30,9 @@ class Judge:
         """Set fields of the test's finding."""
         self._testimony.changes |= changes
 
-    def show(self, case: str, record: Path) -> None:
-        self._testimony.records[case] = str(record)
+    def show(self, case: str, run: Path) -> None:
+        """Put a record, or the folder of one of Megatron's runs, in the reports."""
+        self._testimony.records[case] = str(run)
 
     def _record(self, matrix: Matrix, case: str) -> Record:
         record = matrix[case]
@@ -44,6 +48,23 @@ class Judge:
             self.note(claim="the oracle's repeat")
             pytest.skip(judgement.impossible)
         self._require(judgement(lambda case: self._record(matrix, case)))
+
+    def by_question(self, runs: MegatronRuns, question: Question) -> None:
+        judgement, known = question(runs.__getitem__), runs.known_failures.get(str(question))
+        for case in question.cases:
+            self.show(case, runs.root / case)
+        self.note(claim=judgement.claim, details=judgement.details)
+        if judgement.outcome == "no verdict":
+            raise RunError("\n  ".join([f"no verdict on whether {judgement.claim}", *judgement.details]))
+        if judgement.outcome == "skipped":
+            pytest.skip(judgement.details[0])
+        if known and judgement.outcome == "failed":
+            self.note(details=[f"a known failure: {known}", *judgement.details])
+            pytest.xfail(known)
+        if known:
+            self._require(Verdict("a known failure still fails", [f"it passed, so strike out its entry: {known}"]))
+        if judgement.outcome == "failed":
+            self._require(Verdict(judgement.claim, judgement.details))
 
     def by_baseline(self, matrix: Matrix, case: str) -> None:
         config, settings, tier = self._config, settings_of(self._config), matrix.scenario.tier

@@ -31,7 +31,9 @@ def test_another_layout_matches_the_oracle(matrix: Matrix, name: str) -> None:
     require(active.features_are_active(record))
 
 
-@pytest.mark.parametrize("flags", ["--fp8-format hybrid", "--without moe-router-padding-for-fp8"], ids=["hybrid", "unpadded"])
+@pytest.mark.parametrize(
+    "flags", ["--fp8-format hybrid", "--without moe-router-padding-for-fp8"], ids=["hybrid", "unpadded"]
+)
 def test_hybrid_and_router_padding_change_only_how_gradients_round(matrix: Matrix, flags: str) -> None:
     plain, name = matrix[BASELINE].steps[0], flags.split()[1]
     (other,) = matrix.run(name, *MXFP8, *flags.split(), "--exit-interval", 1).steps

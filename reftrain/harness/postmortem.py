@@ -75,7 +75,17 @@ def account(logs: Path, processes: Sequence[BaseProcess], *, hung: bool) -> str:
         alike[tuple(stack[:_FRAMES_SHOWN]) or ("(it left none)",)].append(rank)
     for frames, ranks in sorted(alike.items(), key=lambda entry: len(entry[1])):
         lines += [f"stack of {_named(ranks)}, innermost first:", *(f"    {frame}" for frame in frames)]
-    for rank in range(len(processes)):
-        last = _text(log := logs / f"rank{rank}.log").splitlines()[-_LOG_LINES_SHOWN:]
-        lines += [f"log of rank {rank}, {log}{':' if last else ', is empty'}", *(f"    {line}" for line in last)]
+    lines += [log_ending(f"rank {rank}", logs / f"rank{rank}.log", _LOG_LINES_SHOWN) for rank in range(len(processes))]
     return "\n".join(lines)
+
+
+def log_ending(whose: str, log: Path, lines: int) -> str:
+    last = _text(log).splitlines()[-lines:]
+    return "\n    ".join([f"log of {whose}, {log}{':' if last else ', is empty'}", *last])
+
+
+def how_it_ended(code: int) -> str:
+    if code >= 0:
+        return f"exited with {code} before its end"
+    hint = ", which often means that memory ran out" if code == -signal.SIGKILL else ""
+    return f"was killed by {signal.Signals(-code).name}{hint}"

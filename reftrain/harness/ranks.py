@@ -49,7 +49,7 @@ def run_ranks(
         try:
             for rank in range(count):
                 receiver, sender = context.Pipe(duplex=False)
-                variables = {**_environment(rank, count), **(environment or {})}
+                variables = {**rank_environment(rank, count), **(environment or {})}
                 process = context.Process(target=_rank, args=(main, f"file://{meeting}/store", variables, logs, sender))
                 process.start()
                 sender.close()
@@ -76,7 +76,7 @@ def report_progress(doing: str) -> None:
         _parent.send(doing)
 
 
-def _environment(rank: int, count: int) -> dict[str, str]:
+def rank_environment(rank: int, count: int) -> dict[str, str]:
     defaults = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     if count > 1:
         defaults["OMP_NUM_THREADS"] = "1"
@@ -113,11 +113,8 @@ def _next_message(rank: int, process: BaseProcess, receiver: Connection) -> Any:
         if receiver.poll():
             return receiver.recv()
     process.join()
-    code = process.exitcode or 0
-    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code} before its end"
-    how += ", which often means that memory ran out" if code == -signal.SIGKILL else ""
     # A death comes before the broken connections that the other ranks report.
-    return 0.0, RunError(f"rank {rank} {how}")
+    return 0.0, RunError(f"rank {rank} {postmortem.how_it_ended(process.exitcode or 0)}")
 
 
 def _rank(main: RankMain, address: str, environment: dict[str, str], logs: Path | None, parent: Connection) -> None:

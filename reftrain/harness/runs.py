@@ -18,6 +18,21 @@ if TYPE_CHECKING:
     from reftrain.train.events import Listener
 
 
+def make_once(folder: Path, make: Callable[[], None]) -> None:
+    """The first to ask makes the run, and the others wait. A failure is remembered too."""
+    folder.mkdir(parents=True, exist_ok=True)
+    ending = folder / "ending"  # empty if all went well
+    with FileLock(folder / "lock"):
+        if not ending.exists():
+            try:
+                make()
+                ending.touch()
+            except ReftrainError as error:
+                ending.write_text(str(error), errors="backslashreplace")
+    if failure := ending.read_text():
+        raise RunError(f"the run {folder.name} broke: {failure}")
+
+
 @dataclass(frozen=True)
 class Runs:
     """Each run has a folder under `root`, with its record and its ranks' logs. xdist's workers share them."""
@@ -31,20 +46,10 @@ class Runs:
         return self.root / name / "record.json"
 
     def once(self, name: str, make: Callable[[Path], None]) -> Record:
-        """`make` writes the record, the first time that anyone asks for `name`. A failure is remembered too."""
+        """`make` writes the record."""
         if name not in self._read:
-            record = self.path(name)
-            record.parent.mkdir(parents=True, exist_ok=True)
-            failure = record.with_name("failure.txt")
-            with FileLock(record.with_name("lock")):
-                if not (record.exists() or failure.exists()):
-                    try:
-                        make(record)
-                    except ReftrainError as error:
-                        failure.write_text(str(error), errors="backslashreplace")
-            if failure.exists():
-                raise RunError(f"the run {name} broke: {failure.read_text()}")
-            self._read[name] = read_record(record)
+            make_once(self.root / name, lambda: make(self.path(name)))
+            self._read[name] = read_record(self.path(name))
         return self._read[name]
 
     def train(self, name: str, job: Callable[[], Job], observers: Sequence[Callable[[], "Listener"]] = ()) -> Record:

@@ -35,6 +35,11 @@ def settings_of(config: pytest.Config) -> Settings:
     return Settings.from_options(config.option, PREFIX)
 
 
+def _is_ours(item: pytest.Item) -> bool:
+    """Another project's tests may well have a `gpu` marker of their own."""
+    return item.path.resolve().parent == _SUITE
+
+
 def _rerun_command(item: pytest.Item) -> str:
     here, config = item.config.invocation_params.dir, item.config
     inside = item.path.is_relative_to(here) and "site-packages" not in item.path.parts
@@ -46,13 +51,17 @@ def _rerun_command(item: pytest.Item) -> str:
 
 def _finding(item: pytest.Function, tier: str, call: pytest.CallInfo[None], report: pytest.TestReport) -> Finding:
     parameters: dict[str, Any] = item.callspec.params if hasattr(item, "callspec") else {}
-    judgement, error = parameters.get("judgement"), call.excinfo.value if call.excinfo else None
+    judgement, error = (
+        parameters.get("judgement") or parameters.get("question"),
+        call.excinfo.value if call.excinfo else None,
+    )
     outcome: Outcome = "no verdict" if isinstance(error, ReftrainError) else report.outcome
+    topic = judgement.name if judgement else item.originalname.removeprefix("test_").replace("_", " ")
     finding = Finding(
         group=settings_of(item.config).group(tier),
         check=judgement.check if judgement else "Baseline" if "case" in parameters else item.module.CHECK,
         case=judgement.cases[-1] if judgement else parameters.get("case") or item.name.partition("[")[2][:-1],
-        claim=f"the {tier} tier" if report.skipped else item.originalname.removeprefix("test_").replace("_", " "),
+        claim=f"the {tier} tier" if report.skipped else topic,
         outcome=outcome,
         details=[str(error) or repr(error)] if error else [],
         command=_rerun_command(item) if report.failed else None,
@@ -67,9 +76,15 @@ class Collector:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._findings: list[tuple[str, str, Finding]] = []  # with the test's id and its tier
+        self._ran: set[str] = set()  # tiers
         self._records: dict[tuple[str, str], str] = {}
         self._results = Results([], [])
         self._closing_lines: list[str] = []
+
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        """The suite has one subject at a time."""
+        wanted = bool(settings_of(self._config).megatron)
+        items[:] = [item for item in items if not _is_ours(item) or (item.path.stem == "test_megatron") == wanted]
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
@@ -77,12 +92,12 @@ class Collector:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         tier = next((tier for tier in TIERS if item.get_closest_marker(tier)), None)
-        # Another project's tests may well have a `gpu` marker of their own.
-        ours = item.path.resolve().parent == _SUITE
-        if tier and ours and isinstance(item, pytest.Function) and (call.when == "call" or not report.passed):
+        if tier and _is_ours(item) and isinstance(item, pytest.Function) and (call.when == "call" or not report.passed):
             finding = _finding(item, tier, call, report)
             if finding.outcome == "no verdict":
-                report.longrepr = finding.details[0]  # pytest's own traceback says nothing of the ranks
+                report.longrepr = str(
+                    call.excinfo and call.excinfo.value
+                )  # pytest's own traceback says nothing of the ranks
             if report.failed:
                 report.sections.append(("to rerun just this case", finding.command or ""))
             records = item.stash.get(TESTIMONY, Testimony()).records
@@ -93,12 +108,14 @@ class Collector:
         if carried := getattr(report, "reftrain", None):
             finding = Finding(**carried["finding"])
             self._findings.append((report.nodeid, carried["tier"], finding))
+            if not report.skipped or hasattr(report, "wasxfail"):
+                self._ran.add(carried["tier"])
             self._records |= {(finding.group, case): path for case, path in carried["records"].items()}
 
     def _idle_tiers(self) -> list[str]:
         """Those that `-m` names and that ran no test; or all, if none ran any."""
         selected = {tier for _, tier, _ in self._findings}
-        idle = selected - {tier for _, tier, finding in self._findings if finding.outcome != "skipped"}
+        idle = selected - self._ran
         return sorted(idle if idle == selected else idle & set(re.findall(r"\w+", self._config.option.markexpr)))
 
     # Before pytest may delete its temporary folder, where the records are.
@@ -106,8 +123,8 @@ class Collector:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if hasattr(self._config, "workerinput") or not self._findings:
             return
-        runs = [Run(group, case, read_record(Path(path))) for (group, case), path in sorted(self._records.items())]
-        self._results = Results(runs, [finding for *_, finding in sorted(self._findings, key=lambda found: found[0])])
+        findings = [finding for *_, finding in sorted(self._findings, key=lambda found: found[0])]
+        self._results = replace(self._runs_shown(), findings=findings)
         for tier in self._idle_tiers():
             self._closing_lines.append(f"No verdict: the {tier} tier was selected, and none of it ran.")
             session.exitstatus = session.exitstatus or _NO_VERDICT
@@ -118,6 +135,14 @@ class Collector:
             except (OSError, ReftrainError) as error:
                 self._closing_lines.append(f"Cannot write the reports in {folder}: {error}")
                 session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+
+    def _runs_shown(self) -> Results:
+        shown = [(group, case, Path(path)) for (group, case), path in sorted(self._records.items())]
+        if shown and settings_of(self._config).megatron:
+            from reftrain.subject.runs import figures_of
+
+            return figures_of(shown[0][0], [folder for *_, folder in shown])
+        return Results([Run(group, case, read_record(path)) for group, case, path in shown], [])
 
     def _write(self, folder: Path) -> None:
         from reftrain.report.files import write_reports

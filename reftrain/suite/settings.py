@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from reftrain.errors import InputError
 
 if TYPE_CHECKING:
+    from reftrain.subject.job import MegatronJob
     from reftrain.suite.scenario import Scenario, Tier
 
 TIERS = {
@@ -45,6 +46,13 @@ def add_options(add: Callable[..., object], prefix: str) -> None:
         add(f"--{prefix}{name}".replace("_", "-"), **details)
 
 
+def split_words(text: str, what: str) -> tuple[str, ...]:
+    try:
+        return tuple(shlex.split(text))
+    except ValueError as error:
+        raise InputError(f"cannot split the {what} {text!r}: {error}") from error
+
+
 @dataclass(frozen=True)
 class Settings:
     launch: Path | None = None
@@ -53,6 +61,9 @@ class Settings:
     timeout: int | None = None
     runs_per_gpu: int | None = None
     rehearsal: bool = False
+    megatron: Path | None = None
+    launcher: str | None = None
+    known_failures: str | None = None
 
     @classmethod
     def from_options(cls, options: argparse.Namespace, prefix: str) -> "Settings":
@@ -67,10 +78,7 @@ class Settings:
         from reftrain.harness.leases import visible_gpus
         from reftrain.suite.scenario import GB200, SCENARIO, Scenario, layout
 
-        try:
-            custom = tuple(shlex.split(self.flags or ""))
-        except ValueError as error:
-            raise InputError(f"cannot split the flags {self.flags!r}: {error}") from error
+        custom = split_words(self.flags or "", "flags")
         if tier == "gb200":
             custom = () if self.launch else custom
             if not self.rehearsal:
@@ -86,8 +94,19 @@ class Settings:
         sizes = ("--global-batch-size", str(4 * ranks), *layout(ranks, 2 - ranks % 2))
         return Scenario("default" if ranks == 4 else f"default{ranks}", tier, SCENARIO, sizes, custom)
 
+    def megatron_job(self) -> "MegatronJob":
+        from reftrain.harness.leases import visible_gpus
+        from reftrain.subject.job import MegatronJob
+
+        assert self.megatron
+        custom = split_words(self.flags or "", "flags") + (("--ranks", str(self.ranks)) if self.ranks else ())
+        capability = min((gpu.capability for gpu in visible_gpus()), default=None)
+        return MegatronJob(self.megatron.absolute(), self.launch and self.launch.absolute(), custom, capability)
+
     def group(self, tier: str) -> str:
         """What reports call a tier's runs."""
+        if self.megatron:
+            return f"Megatron-LM in {self.megatron}, {self.launch.name if self.launch else 'built-in scenario'}"
         if tier == "gb200":
             return (
                 "rehearsal of the gb200 tier: a smaller model, not a GB200 result" if self.rehearsal else "gb200 tier"

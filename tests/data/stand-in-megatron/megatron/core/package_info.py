@@ -1,0 +1,3 @@
+MAJOR = 0
+MINOR = 14
+PATCH = 0
