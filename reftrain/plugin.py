@@ -33,7 +33,9 @@ def pytest_configure(config: pytest.Config) -> None:
         elif settings.launcher or settings.known_failures:
             raise InputError(f"--{PREFIX}launcher and --{PREFIX}known-failures need --{PREFIX}megatron")
         elif settings.launch or settings.flags:
-            _ = settings.scenario("gb200" if settings.rehearsal and not settings.launch else "cpu").spec
+            settings.scenario("cpu").check()
+            if settings.rehearsal:
+                settings.scenario("gb200").check()
         if baselines and not baselines.is_dir():
             raise InputError(f"--{PREFIX}baselines: {baselines} is not a folder")
         if report := config.getoption("reftrain_report"):

@@ -108,11 +108,13 @@ class PhaseAudit:
     """What was seen from inside one phase. Tensors are named as parameters are."""
 
     samples: str = ""  # a digest of the tokens
+    bytes_before_microbatches: list[int] = field(default_factory=list)
     read_plain: list[str] = field(default_factory=list)
     read_mxfp8: list[str] = field(default_factory=list)
     stale: dict[str, float] = field(default_factory=dict)  # weights that were not the masters', and how far off
     first_gradients: dict[str, float] = field(default_factory=dict)  # the largest magnitude before any was added
     elements: list[str] = field(default_factory=list)  # the FP8 formats that activations and gradients took
+    router_dtype: str | None = None  # of its logits
     row_multiple: int = 0  # the greatest common divisor of the row counts sent to experts
     collectives: list[Collective] = field(default_factory=list)  # those that it started, each sort once
     save_completed: bool = False

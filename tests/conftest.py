@@ -6,6 +6,12 @@ import pytest
 
 from reftrain.cli import main
 from reftrain.conformance.conftest import matrix_of, shared_folder  # noqa: F401
+from reftrain.suite.settings import TIERS
+
+
+def pytest_ignore_collect(config):
+    """No test here is in a tier, and a machine that runs one need not have the test extras."""
+    return config.option.markexpr in TIERS or None
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from reftrain.model.linear import plain_linear
 from reftrain.model.parameters import parameters
 from reftrain.parallel.dispatch import AllToAllRoute
 from reftrain.parallel.group import Group
-from reftrain.suite.scenario import SCENARIO
+from reftrain.suite.cases import SCENARIO
 
 DATA = Path(__file__).with_name("data")
 SHARED = Path(__file__).parents[2] / "shared"

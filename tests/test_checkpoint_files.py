@@ -9,8 +9,7 @@ from reftrain.checks import equality
 from reftrain.errors import RunError
 from reftrain.harness.start import prepare
 from reftrain.record import read_record
-from reftrain.suite.cases import BASELINE, MXFP8
-from reftrain.suite.scenario import SCENARIO
+from reftrain.suite.cases import BASELINE, MXFP8, SCENARIO
 from reftrain.train import checkpoint
 from reftrain.train.events import Listener
 from tests.first_step import FirstStep, read_first_step

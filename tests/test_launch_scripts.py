@@ -11,7 +11,7 @@ from reftrain.config import unknown
 from reftrain.config.flags import Flags
 from reftrain.config.launch import read_launch
 from reftrain.errors import InputError
-from reftrain.suite.scenario import SCENARIO
+from reftrain.suite.cases import SCENARIO
 from tests.helpers import job_of, shared
 
 RUN = "python pretrain_gpt.py"

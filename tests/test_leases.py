@@ -71,3 +71,17 @@ def test_what_the_gb200_tier_needs(monkeypatch, found, has_te, reason):
     monkeypatch.setattr(hardware, "find_spec", lambda name: has_te)
     assert str(hardware.missing_hardware("gb200", rehearsal=False)).startswith(reason)
     assert hardware.missing_hardware("gb200", rehearsal=True) is None
+
+
+@pytest.mark.parametrize(("first", "second"), [(1, 3), (3, 1)])
+def test_a_run_that_was_not_told_to_share_is_never_joined_and_never_joins(first, second):
+    def wait_for_it():
+        with lease(gpus(1), 1, second):
+            return time.monotonic()
+
+    with ThreadPoolExecutor(1) as other:
+        with lease(gpus(1), 1, first):
+            got_it = other.submit(wait_for_it)
+            time.sleep(0.3)
+            released = time.monotonic()
+        assert got_it.result(60) > released

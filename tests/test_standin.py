@@ -11,8 +11,7 @@ from reftrain.cli import main
 from reftrain.config.spec import spec_from_dict
 from reftrain.standin.peers import MirrorPeers
 from reftrain.standin.trace import trace
-from reftrain.suite.cases import MXFP8, Arm
-from reftrain.suite.scenario import GB200, SCENARIO
+from reftrain.suite.cases import GB200, MXFP8, SCENARIO, Arm
 from tests.helpers import job_of, scenario_spec, shared
 
 

@@ -13,8 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from reftrain.data.builtin import builtin_corpus
 from reftrain.errors import RunError
 from reftrain.harness.runs import Runs
-from reftrain.suite.cases import GATHER, MXFP8
-from reftrain.suite.scenario import SCENARIO
+from reftrain.suite.cases import GATHER, MXFP8, SCENARIO
 from reftrain.train.events import Listener
 from tests.helpers import reftrain, shared
 

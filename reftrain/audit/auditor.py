@@ -16,6 +16,7 @@ from reftrain.audit.collectives import CollectiveWatch
 from reftrain.audit.weights import WeightWatch
 from reftrain.measure.digest import digest_of
 from reftrain.measure.meter import Meter
+from reftrain.model import router
 from reftrain.mxfp8.backend import Backend
 from reftrain.mxfp8.format import E4M3, Element, Quantized
 from reftrain.parallel.group import Group
@@ -35,6 +36,7 @@ class Auditor(Listener):
         self._weights = WeightWatch(meter)
         self._collectives = CollectiveWatch(meter, lambda: self._weights.reads)
         self._may_write = threading.Event()
+        self._in_a_phase = False
 
     def audit(self) -> Audit:
         for phase in self.phases:
@@ -47,12 +49,13 @@ class Auditor(Listener):
             patches.enter_context(self._collectives.attached())
             patches.enter_context(patch.object(Backend, "quantize", self._noting_elements(Backend.quantize)))
             patches.enter_context(patch.object(Group, "exchange_counts", self._noting_rows(Group.exchange_counts)))
+            patches.enter_context(patch.object(router, "route", self._noting_dtype(router.route)))
             patches.enter_context(patch.object(dcp, "save", self._on_a_slow_disk(dcp.save)))
             yield self
 
     def phase_started(self, trainer: Trainer, name: PhaseName) -> None:
         self.phases.append(phase := PhaseAudit())
-        self._collectives.started = phase.collectives
+        self._collectives.started, self._in_a_phase = phase.collectives, True
         if name in ("step", "evaluation"):
             self._weights.expect(trainer, phase)
         spec, iteration = trainer.spec, trainer.progress.iteration
@@ -63,18 +66,20 @@ class Auditor(Listener):
             self._may_write.set()
 
     def phase_ended(self, trainer: Trainer, name: PhaseName) -> None:
+        self._in_a_phase = False
         if name == "build":
             trainer.model = replace(trainer.model, weights=self._weights.watched(trainer))
             self._codec = self.meter.aside(lambda: try_known_vectors(trainer.backend, trainer.world.device))
 
     def forward_started(self, trainer: Trainer, batch: Tensor) -> None:
         self.phases[-1].samples = digest_of([self.phases[-1].samples, batch.tolist()])
+        self.phases[-1].bytes_before_microbatches.append(self.meter.current())
 
     def stepped(self, trainer: Trainer, step: Step) -> None:
         self._may_write.set()
 
     def saved(self, trainer: Trainer, iteration: int) -> None:
-        self.phases[-1].save_completed = True
+        self.phases[-1].save_completed |= self._in_a_phase
 
     def _on_a_slow_disk(self, save: Callable[..., Any]) -> Callable[..., Any]:
         """An asynchronous save is held until the next step has changed the state, so a race is always lost."""
@@ -90,6 +95,13 @@ class Auditor(Listener):
             phase = self.phases[-1]
             phase.elements = sorted({*phase.elements, "e4m3" if element == E4M3 else "e5m2"})
             return quantize(backend, x, element)
+
+        return noted
+
+    def _noting_dtype(self, route: Callable[..., Any]) -> Callable[..., Any]:
+        def noted(logits: Tensor, *rest: Any) -> Any:
+            self.phases[-1].router_dtype = str(logits.dtype).removeprefix("torch.")
+            return route(logits, *rest)
 
         return noted
 

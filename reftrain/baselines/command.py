@@ -18,7 +18,7 @@ from reftrain.report.table import aligned
 from reftrain.report.text import visible
 from reftrain.suite.hardware import missing_hardware
 from reftrain.suite.matrix import Matrix
-from reftrain.suite.plan import Judgement, plan
+from reftrain.suite.plan import Judgement, plan, vouching_for
 from reftrain.suite.scenario import cases_of
 from reftrain.suite.settings import TIERS, Settings
 
@@ -48,10 +48,10 @@ def _from_fresh_runs(options: argparse.Namespace) -> tuple[list[Record], list[st
         raise InputError(f"the {options.tier} tier {reason.partition(';')[0]}")
     with tempfile.TemporaryDirectory(prefix="reftrain-baselines-") as folder:
         matrix = Matrix(Path(folder), options.tier, Settings.from_options(options, ""))
-        scenario = matrix.scenario
+        (scenario := matrix.scenario).check()
         _refuse_unmatched([(scenario.name, case) for case in scenario.cases], options.cases)
         chosen = _selected(scenario.name, list(scenario.cases), options.cases)
-        gate = [one for one in scenario.judgements if options.action == "update" and set(one.cases) & set(chosen)]
+        gate = vouching_for(scenario.judgements, chosen) if options.action == "update" else []
         for case in scenario.cases:
             if case in chosen or any(case in one.cases for one in gate):
                 print(f"running {case}", flush=True)
@@ -87,7 +87,7 @@ def _from_records(options: argparse.Namespace) -> tuple[list[Record], list[str]]
         if options.action == "update" and chosen:
             judgements = plan(cases_of(tier), spec_from_dict(runs[chosen[0]].spec))
             failures += _failures([one for one in judgements if runs.keys() >= set(one.cases)], runs.__getitem__)
-            partners = {case for one in judgements if set(one.cases) & set(chosen) for case in one.cases}
+            partners = {case for one in vouching_for(judgements, chosen) for case in one.cases}
             if not failures and (missing := sorted(partners - runs.keys())):
                 raise RunError(f"nothing was written: the paired checks also need records of {', '.join(missing)}")
     return records, failures

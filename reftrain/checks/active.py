@@ -56,6 +56,10 @@ def _precision_problems(spec: Spec, seen: PhaseAudit, *, training: bool) -> Iter
     due = [] if not fp8 else ["e4m3", "e5m2"] if fp8 == "hybrid" and training else ["e4m3"]
     if seen.elements != due:
         yield f"activations and gradients were quantized to {seen.elements}, not to {due}"
+    if moe := spec.model.moe:
+        dtype = "float32" if moe.fp32_router or spec.precision.dtype == "fp32" else "bfloat16"
+        if seen.router_dtype != dtype:
+            yield f"the router's logits were {seen.router_dtype}, not {dtype}"
     if spec.precision.pad_routing and math.gcd(seen.row_multiple, BLOCK) != BLOCK:
         yield f"experts were sent rows in multiples of {seen.row_multiple}, not of {BLOCK}"
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from itertools import pairwise
 
-from reftrain.checks.verdict import Problems, Verdict, in_order
+from reftrain.checks.verdict import Problems, Verdict, each_audit, in_order
 from reftrain.config.spec import spec_from_dict
 from reftrain.ledger.reference import count_elements, resting_bytes
-from reftrain.record import Phase, Rank, Record, first_forward
+from reftrain.record import Audit, Phase, Rank, Record, first_forward
 
 PEAK_SHARE_OF_SAVING = 0.95
 
@@ -41,11 +41,11 @@ def _each_pair(claim: str, other: Record, run: Record, problems: Callable[[Rank,
 
 
 def _peaks_below(other: Rank, rank: Rank, margin: int = 0) -> Problems:
-    """Step by step as well as overall, or one heavy step would hide an excess in all the others."""
-    same_steps = _steps(other)
+    """Like for like where the model runs, or one heavy step would hide an excess in all the other phases."""
     for phase in rank.phases:
-        same = same_steps.get(phase.iteration) if phase.name == "step" else None
-        yield from _peak_within(rank, phase, (same.peak_bytes if same else other.peak_bytes) - margin)
+        alike = (one.peak_bytes for one in other.phases if (one.name, one.iteration) == (phase.name, phase.iteration))
+        limit = max(alike, default=other.peak_bytes) if phase.name in ("step", "evaluation") else other.peak_bytes
+        yield from _peak_within(rank, phase, limit - margin)
 
 
 def gather_costs_no_memory(baseline: Record, gather: Record) -> Verdict:
@@ -116,3 +116,14 @@ def nothing_accumulates(run: Record) -> Verdict:
                 yield _problem(rank, phase, f"it kept {kept:,} bytes")
 
     return _each_rank("after the first step, every step, save and evaluation gives back all it took", run, problems)
+
+
+def microbatches_leave_nothing(run: Record) -> Verdict:
+    def problems(rank: Rank, audit: Audit) -> Problems:
+        for index, seen in enumerate(audit.phases):
+            # A run's very first microbatch fills the caches.
+            held = seen.bytes_before_microbatches[index == first_forward(rank.phases) :]
+            if held and (kept := max(held) - held[0]) > 0:
+                yield _problem(rank, rank.phases[index], f"its microbatches kept {kept:,} bytes until it ended")
+
+    return each_audit("every microbatch gives back all it took before the next begins", run, problems)

@@ -17,6 +17,8 @@ TOLERANCES = {
     "learning rate": (1e-9, 1e-9),
     "update": (1e-5, 1e-5),
 }
+# How far rounding moves these depends on the model, and their tolerances are known only for the default scenario's.
+_OF_THE_DEFAULT_MODEL = ("routing", "loss", "balance loss", "gradient", "gradient's scale")
 _IN_AN_EVALUATION = ("samples", "routing", "loss")
 
 _MOST_PARAMETERS, _MOST_WORK, _MOST_SCORES = 10**7, 10**11, 10**8
@@ -31,13 +33,15 @@ def too_large_for_oracle(spec: Spec) -> str | None:
     return None
 
 
-def matches_oracle(run: Record) -> Verdict:
+def matches_oracle(run: Record, *, default_model: bool) -> Verdict:
     rounded = spec_from_dict(run.spec).precision.dtype != "fp32"
+
+    judged = [one for one in TOLERANCES if default_model or not rounded or one not in _OF_THE_DEFAULT_MODEL]
 
     def problems(rank: Rank, audit: Audit) -> Problems:
         for index, (phase, seen) in enumerate(zip(rank.phases, audit.phases, strict=True)):
             due = {"step": tuple(TOLERANCES), "evaluation": _IN_AN_EVALUATION}.get(phase.name, ())
-            for quantity in due if rank.rank == 0 else ():
+            for quantity in (one for one in judged if one in due and rank.rank == 0):
                 if quantity not in seen.oracle:
                     yield index, f"the oracle did not see the {quantity}"
                 tolerance = TOLERANCES[quantity][rounded]
@@ -48,5 +52,4 @@ def matches_oracle(run: Record) -> Verdict:
                     what = f"{quantity} of {name}" if name else quantity
                     yield index, f"the {what}, over all ranks: off by {error:.1e}, and {tolerance:g} is allowed"
 
-    claim = "samples, routing, losses, gradients, their norm and updates match a plain, unsharded run"
-    return each_audit(claim, run, problems)
+    return each_audit(f"a plain, unsharded run has the same {', '.join(judged)}", run, problems)

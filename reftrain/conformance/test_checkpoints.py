@@ -2,7 +2,7 @@
 
 import pytest
 
-from reftrain.checks import equality, memory
+from reftrain.checks import equality, memory, weights
 from reftrain.conformance.judge import require
 from reftrain.suite.cases import BASELINE, GATHER, MXFP8, RESUME_AT, Arm
 from reftrain.suite.matrix import Matrix
@@ -21,7 +21,8 @@ ELSEWHERE = {
 def test_checkpoint_loads_into_another_layout_and_recipe(matrix: Matrix, name: str) -> None:
     one_step = ["--global-batch-size", 24, "--use-checkpoint-opt-param-scheduler", "--exit-interval", RESUME_AT + 1]
     flags = [*matrix.resume_flags(BASELINE), *ELSEWHERE[name], *one_step, "--eval-iters", 0]
-    resumed = matrix.run(f"load-{name}", *flags)
+    resumed = matrix.run(f"load-{name}", *flags, audited=True)
+    require(weights.weights_are_current(resumed))
     require(equality.loads_what_was_saved(matrix[BASELINE], resumed))
     require(memory.stays_near_rest(resumed, "load"))
     require(memory.rest_equals_ledger(resumed))

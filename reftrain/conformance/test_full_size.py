@@ -11,9 +11,9 @@ from reftrain.harness.runs import Runs
 from reftrain.ledger.reference import fullest_rank
 from reftrain.record import Record, write_record
 from reftrain.standin.trace import trace
-from reftrain.suite.cases import GATHER, OVERLAP, REPORTERS_ARMS, Arm
+from reftrain.suite.cases import GATHER, GB200, OVERLAP, REPORTERS_ARMS, Arm
 from reftrain.suite.findings import settings_of
-from reftrain.suite.scenario import GB200, without
+from reftrain.suite.scenario import without
 
 pytestmark = pytest.mark.cpu
 CHECK = "Memory"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from reftrain.checks import active, equality, oracle, weights
+from reftrain.checks import active, equality, memory, oracle, weights
 from reftrain.conformance.judge import require
 from reftrain.suite.cases import BASELINE, GATHER, MXFP8, OVERLAP
 from reftrain.suite.matrix import Matrix
@@ -14,6 +14,7 @@ SOFTMAX = """--moe-router-score-function softmax --moe-router-load-balancing-typ
 VARIANTS = {
     "1-rank": layout(1, 1),
     "2-ranks-ep2-softmax": [*layout(2, 2), *SOFTMAX.split()],
+    "2-ranks-dense": [*layout(2, 1), "--without", "num-experts", "--ffn-hidden-size", "96"],
     "3-ranks-ep1": layout(3, 1),
     "4-ranks-ep4": layout(4, 4),
     "2-ranks-ep1-hybrid-gather": [*layout(2, 1), *MXFP8, *GATHER["on"], "--fp8-format", "hybrid"],
@@ -25,8 +26,10 @@ def test_another_layout_matches_the_oracle(matrix: Matrix, name: str) -> None:
     # The second step shows that the updates and the expert bias reached every rank.
     flags = [*VARIANTS[name], *OVERLAP, "--global-batch-size", 24, "--exit-interval", 2]
     record = matrix.run(f"layout-{name}", *flags, audited=True, with_oracle=True)
-    require(equality.same_start(matrix["fp32"], record))
-    for rule in (oracle.matches_oracle, weights.weights_are_current, weights.buffers_are_clean):
+    if record.spec["model"] == matrix["fp32"].spec["model"]:
+        require(equality.same_start(matrix["fp32"], record))
+    require(oracle.matches_oracle(record, default_model=True))
+    for rule in (memory.rest_equals_ledger, weights.weights_are_current, weights.buffers_are_clean):
         require(rule(record))
     require(active.features_are_active(record))
 

@@ -10,10 +10,11 @@ from reftrain.suite.matrix import Matrix
 CHECK = "Active"
 
 
-def test_the_scenario_learns_with_clipping_that_bites_and_a_moving_rate(matrix: Matrix) -> None:
+def test_the_scenario_learns_with_and_without_clipping_and_with_a_moving_rate(matrix: Matrix) -> None:
     steps = matrix[BASELINE].steps
     assert steps[-1].lm_loss < steps[0].lm_loss
     assert any(step.grad_norm > matrix.scenario.spec.optimizer.clip for step in steps)
+    assert all(step.grad_norm < matrix["fp32"].spec["optimizer"]["clip"] for step in matrix["fp32"].steps)
     assert len({step.learning_rate for step in steps}) == len(steps)
 
 

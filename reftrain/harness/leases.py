@@ -3,6 +3,7 @@
 The kernel releases a lock when its process dies, so no lease outlives its holder.
 """
 
+import fcntl
 import os
 import tempfile
 import time
@@ -12,8 +13,6 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import product
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,29 @@ def visible_gpus() -> tuple[Gpu, ...]:
     )
 
 
+def _locked(path: Path, how: int, held: ExitStack) -> bool:
+    """Reading is enough for a lock, so it does not matter which user made the file."""
+    file = os.open(path, os.O_RDONLY | os.O_CREAT, 0o444)
+    held.callback(os.close, file)
+    with suppress(PermissionError):
+        os.fchmod(file, 0o444)
+    try:
+        fcntl.flock(file, how)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _take(folder: Path, gpu: Gpu, seat: int, seats: int, held: ExitStack) -> bool:
+    """Only runs that are all willing to share get the same GPU."""
+    with ExitStack() as attempt:
+        whole = fcntl.LOCK_SH if seats > 1 else fcntl.LOCK_EX
+        locks = {gpu.uuid: whole, f"{gpu.uuid}.{seat}": fcntl.LOCK_EX}
+        if taken := all(_locked(folder / name, how | fcntl.LOCK_NB, attempt) for name, how in locks.items()):
+            held.enter_context(attempt.pop_all())
+    return taken
+
+
 @contextmanager
 def lease(gpus: Sequence[Gpu], wanted: int, runs_per_gpu: int = 1) -> Iterator[dict[str, str]]:
     """Wait for `wanted` of the GPUs, or for all if there are fewer. Gives the environment that shows only those."""
@@ -53,13 +75,12 @@ def lease(gpus: Sequence[Gpu], wanted: int, runs_per_gpu: int = 1) -> Iterator[d
     taken: list[Gpu] = []
     with ExitStack() as held:
         # One collector at a time: two that each held half of the GPUs would wait for ever.
-        with FileLock(folder / "queue", mode=0o666):
+        with ExitStack() as turn:
+            _locked(folder / "queue", fcntl.LOCK_EX, turn)
             while len(taken) < wanted:
                 for seat, gpu in product(range(runs_per_gpu), gpus):
-                    if gpu not in taken and len(taken) < wanted:
-                        with suppress(Timeout):
-                            held.enter_context(FileLock(folder / f"{gpu.uuid}.{seat}", timeout=0, mode=0o666))
-                            taken.append(gpu)
+                    if gpu not in taken and len(taken) < wanted and _take(folder, gpu, seat, runs_per_gpu, held):
+                        taken.append(gpu)
                 if len(taken) < wanted:
                     time.sleep(0.1)
         yield {"CUDA_VISIBLE_DEVICES": ",".join(gpu.visible_as for gpu in gpus if gpu in taken)}

@@ -19,16 +19,13 @@ _DETAILED_PHASES = 64
 
 
 class PhaseMemory(Listener):
-    """Must listen first, so that what other listeners do when a phase ends is not counted in it."""
+    """What happens between two phases counts towards the second, so that no peak is missed. Must listen first."""
 
     def __init__(self, meter: Meter) -> None:
         self.meter = meter
         self.phases: list[Phase] = []
         self.peak_bytes = 0
         self.reserved_bytes = 0
-
-    def phase_started(self, trainer: Trainer, name: PhaseName) -> None:
-        self.meter.reset_peak()
 
     def phase_ended(self, trainer: Trainer, name: PhaseName) -> None:
         meter, detailed = self.meter, len(self.phases) < _DETAILED_PHASES
@@ -42,6 +39,7 @@ class PhaseMemory(Listener):
             nvml_bytes=meter.process_bytes() if detailed else None,
             alive_at_peak=meter.alive_at_peak() if detailed else [],
         )
+        meter.reset_peak()
         self.phases.append(phase)
         self.peak_bytes = max(self.peak_bytes, phase.peak_bytes)
         self.reserved_bytes = max(self.reserved_bytes, phase.reserved_bytes or 0)

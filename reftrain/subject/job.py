@@ -13,8 +13,8 @@ from reftrain.config.flags import Flags
 from reftrain.config.launch import Launch, read_launch, split_arguments
 from reftrain.errors import InputError
 from reftrain.files import read_text
-from reftrain.suite.cases import GATHER, OVERLAP, Arm
-from reftrain.suite.scenario import GB200, without
+from reftrain.suite.cases import GATHER, GB200, OVERLAP, Arm
+from reftrain.suite.scenario import without
 
 STEPS, RESUME_AT = 6, 3
 REPEAT = "repeat"

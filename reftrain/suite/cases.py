@@ -2,8 +2,12 @@
 
 from dataclasses import dataclass, replace
 from itertools import product
+from pathlib import Path
 
 from reftrain.config.spec import Gather
+
+SCENARIO = Path(__file__).with_name("scenario.sh")
+GB200 = Path(__file__).with_name("gb200.sh")
 
 MXFP8 = ["--bf16", "--fp8-format", "e4m3", "--fp8-recipe", "mxfp8", "--moe-router-padding-for-fp8"]
 OVERLAP = ["--overlap-grad-reduce", "--overlap-param-gather"]
@@ -86,7 +90,8 @@ def matrix_cases() -> list[Case]:
         *cases.values(),
         Case("resume-again", resumed, loads=(str(resumed), 2 * RESUME_AT), uninterrupted=str(BUSIEST)),
         Case("quiet", BUSIEST, ("--eval-iters", "0")),
-        Case("fp32", Arm("off", overlap=True), fp32=True, with_oracle=True),
+        # Clipping bites in the other runs, and must do nothing in this one.
+        Case("fp32", Arm("off", overlap=True), ("--clip-grad", "1000"), fp32=True, with_oracle=True),
     ]
 
 

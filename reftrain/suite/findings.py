@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from reftrain.errors import ReftrainError
+from reftrain.errors import InputError, ReftrainError, RunError
 from reftrain.files import write_text
 from reftrain.record import read_record
 from reftrain.results import Finding, Outcome, Results, Run
@@ -55,7 +55,7 @@ def _finding(item: pytest.Function, tier: str, call: pytest.CallInfo[None], repo
         parameters.get("judgement") or parameters.get("question"),
         call.excinfo.value if call.excinfo else None,
     )
-    outcome: Outcome = "no verdict" if isinstance(error, ReftrainError) else report.outcome
+    outcome: Outcome = "no verdict" if isinstance(error, RunError | InputError) else report.outcome
     topic = judgement.name if judgement else item.originalname.removeprefix("test_").replace("_", " ")
     finding = Finding(
         group=settings_of(item.config).group(tier),
@@ -125,6 +125,9 @@ class Collector:
             return
         findings = [finding for *_, finding in sorted(self._findings, key=lambda found: found[0])]
         self._results = replace(self._runs_shown(), findings=findings)
+        broken = sum(finding.outcome == "no verdict" for finding in findings)
+        if session.exitstatus == pytest.ExitCode.TESTS_FAILED and session.testsfailed == broken:
+            session.exitstatus = _NO_VERDICT
         for tier in self._idle_tiers():
             self._closing_lines.append(f"No verdict: the {tier} tier was selected, and none of it ran.")
             session.exitstatus = session.exitstatus or _NO_VERDICT

@@ -1,5 +1,6 @@
 """A scenario's runs, made as they are asked for."""
 
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,11 +11,12 @@ from filelock import FileLock
 
 from reftrain.data.builtin import builtin_corpus
 from reftrain.data.indexed import write_corpus
+from reftrain.errors import CheckError
 from reftrain.harness.runs import Runs
 from reftrain.record import Record
-from reftrain.suite.cases import RESUME_AT, Arm
+from reftrain.suite.cases import RESUME_AT, SCENARIO, Arm
 from reftrain.suite.hardware import device_of
-from reftrain.suite.scenario import SCENARIO, Tier
+from reftrain.suite.scenario import Tier
 from reftrain.suite.settings import Settings
 
 if TYPE_CHECKING:
@@ -81,4 +83,7 @@ class Matrix:
 
 
 def _on_gpu(function: Callable[[str], None], rendezvous: str) -> None:
-    function("cuda")
+    try:
+        function("cuda")
+    except AssertionError as error:
+        raise CheckError(traceback.format_exc()) from error

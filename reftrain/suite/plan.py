@@ -1,14 +1,15 @@
 """Which checks judge which runs. pytest, the baseline commands and the planted faults all follow this plan."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 from reftrain.checks import active, codec, equality, memory, oracle, weights
 from reftrain.checks.verdict import Verdict
-from reftrain.config.spec import Spec
+from reftrain.config.launch import read_job
+from reftrain.config.spec import ModelSpec, Spec
 from reftrain.record import Record
-from reftrain.suite.cases import Case
+from reftrain.suite.cases import SCENARIO, Case
 
 CHECKS = ("Pair", "Coherent", "Clean", "Neutral", "Resume", "Oracle", "Codec", "Active", "Memory")
 
@@ -43,7 +44,14 @@ def _flags_took_effect(case: Case, run: Record) -> Verdict:
     return Verdict("the flags under test reached the run's spec", problems)
 
 
-def _judgements_of(case: Case, steps: int, too_large: str | None) -> Iterator[Judgement]:
+@cache
+def _default_model() -> ModelSpec:
+    return read_job([str(SCENARIO), "--mock-data"], environment={}).spec.model
+
+
+def _judgements_of(case: Case, spec: Spec) -> Iterator[Judgement]:
+    steps, too_large = spec.iterations, oracle.too_large_for_oracle(spec)
+
     def judgement(check: str, name: str, rule: Callable[..., Verdict], *others: str) -> Judgement:
         return Judgement(check, name, rule, (*others, case.name), too_large if check == "Oracle" else None)
 
@@ -54,6 +62,7 @@ def _judgements_of(case: Case, steps: int, too_large: str | None) -> Iterator[Ju
     yield judgement("Clean", "buffers", weights.buffers_are_clean)
     yield judgement("Neutral", "state", equality.interludes_keep_the_state)
     yield judgement("Memory", "ledger", memory.rest_equals_ledger)
+    yield judgement("Memory", "microbatches", memory.microbatches_leave_nothing)
     for phase in ["build", *(["load"] if case.loads else []), *(["save"] if case.saves else [])]:
         yield judgement("Memory", f"{phase}-budget", partial(memory.stays_near_rest, name=phase))
     if "--exit-interval" not in case.more_flags and steps - (case.loads[1] if case.loads else 0) > 1:
@@ -61,7 +70,9 @@ def _judgements_of(case: Case, steps: int, too_large: str | None) -> Iterator[Ju
     if not (case.loads or case.fp32):
         yield judgement("Codec", "vectors", codec.gives_known_vectors)
     if case.with_oracle:
-        yield judgement("Oracle", "repeat", oracle.matches_oracle)
+        yield judgement(
+            "Oracle", "repeat", partial(oracle.matches_oracle, default_model=spec.model == _default_model())
+        )
     if case.same_start_as:
         yield judgement("Oracle", "start", equality.same_start, case.same_start_as)
     if case.same_bits_as:
@@ -80,5 +91,12 @@ def _judgements_of(case: Case, steps: int, too_large: str | None) -> Iterator[Ju
 
 def plan(cases: Sequence[Case], spec: Spec) -> list[Judgement]:
     """`spec` is any of the cases'."""
-    too_large = oracle.too_large_for_oracle(spec)
-    return [one for case in cases for one in _judgements_of(case, spec.iterations, too_large)]
+    return [one for case in cases for one in _judgements_of(case, spec)]
+
+
+def vouching_for(judgements: Sequence[Judgement], cases: Collection[str]) -> list[Judgement]:
+    """Those that these cases take part in, and in turn those on every run that they are measured against."""
+    needed = {case for one in judgements if set(one.cases) & set(cases) for case in one.cases}
+    while more := {case for one in judgements if one.cases[-1] in needed for case in one.cases} - needed:
+        needed |= more
+    return [one for one in judgements if one.cases[-1] in needed]

@@ -13,11 +13,10 @@ from typing import Literal
 from reftrain.checks.oracle import too_large_for_oracle
 from reftrain.config.launch import Job, read_job, split_arguments
 from reftrain.config.spec import Spec
-from reftrain.suite.cases import GATHER, MXFP8, OVERLAP, Case, matrix_cases, reporters_cases
+from reftrain.data.samples import split_corpus
+from reftrain.errors import InputError
+from reftrain.suite.cases import GATHER, GB200, MXFP8, OVERLAP, SCENARIO, Case, matrix_cases, reporters_cases
 from reftrain.suite.plan import Judgement, plan
-
-SCENARIO = Path(__file__).with_name("scenario.sh")
-GB200 = Path(__file__).with_name("gb200.sh")
 
 Tier = Literal["cpu", "gpu", "gb200"]
 
@@ -81,6 +80,11 @@ class Scenario:
         own = self.job(["--bf16", "--fp8-recipe", "mxfp8"]).spec.precision.fp8
         flags = MXFP8 if self.script in (SCENARIO, GB200) else MXFP8[:-1]
         return [*flags, "--fp8-format", own or "e4m3"]
+
+    def check(self) -> None:
+        """Refuse, before any run, a script that could not show what the checks look for."""
+        if empty := [name for name, part in split_corpus(self.spec).items() if not part.tokens()]:
+            raise InputError(f"{self.spec.data.path} has too few documents to give the {empty[0]} set one; add more")
 
     def job(self, flags: Sequence[object], data: Path | None = None) -> Job:
         """A few steps of the script, with its own schedule and precision, and more flags."""

@@ -76,13 +76,14 @@ class Settings:
 
     def scenario(self, tier: "Tier") -> "Scenario":
         from reftrain.harness.leases import visible_gpus
-        from reftrain.suite.scenario import GB200, SCENARIO, Scenario, layout
+        from reftrain.suite.cases import GB200, SCENARIO
+        from reftrain.suite.scenario import Scenario, layout
 
         custom = split_words(self.flags or "", "flags")
         if tier == "gb200":
-            custom = () if self.launch else custom
             if not self.rehearsal:
-                return Scenario("gb200", tier, GB200, custom=custom)
+                return Scenario("gb200", tier, GB200)
+            custom = () if self.launch else custom
             # A rank has one GPU, so more than four do not help.
             wide = sum(gpu.memory_bytes for gpu in visible_gpus()[:4]) >= _WIDE_BYTES
             return Scenario("rehearsal", tier, GB200, tuple((_WIDE if wide else _NARROW).split()), custom)

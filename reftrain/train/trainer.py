@@ -223,9 +223,11 @@ class Trainer:
 
     @torch.no_grad()
     def _mean_loss(self, part: str, batch_starts: range) -> float:
-        losses = [self._forward(batch)[0] for start in batch_starts for batch in self._microbatches(part, start)]
-        everyone = self.world.everyone
-        return everyone.sum_on_host(torch.stack(losses).double().mean()[None])[0] / everyone.size
+        data, total = self.spec.data, torch.zeros(1, dtype=torch.float64, device=self.world.device)
+        for start in batch_starts:
+            for batch in self._microbatches(part, start):
+                total += self._forward(batch)[0]
+        return self.world.everyone.sum_on_host(total)[0] * data.micro_batch / (len(batch_starts) * data.global_batch)
 
     def owned_state(self) -> list[Piece]:
         """This rank's share. Every rank holds the expert bias, so only the first counts it."""

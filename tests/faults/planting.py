@@ -22,10 +22,10 @@ class Fault:
 
     @property
     def observers(self):
-        return [partial(_planted, self.plant)]
+        return [partial(planted, self.plant)]
 
 
-def _planted(plant):
+def planted(plant):
     plant()
     return Listener()
 
