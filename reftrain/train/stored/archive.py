@@ -18,7 +18,7 @@ from reftrain.errors import InputError
 from reftrain.train.stored.pickles import Inert, unpickle
 
 # All that a load holds of a file at once. It stays in the cache from the read to the checksum and the copy.
-_WINDOW_BYTES = 1 << 20
+_WINDOW_BYTES = 1 << 23  # each is one copy to the device, which waits for it
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the padding that follow it
 # NumPy has no bfloat16, so that is read as the upper halves of fp32 numbers.
 _ELEMENTS = {"torch.FloatStorage": "<f4", "torch.HalfStorage": "<f2", "torch.BFloat16Storage": "<u2"}
