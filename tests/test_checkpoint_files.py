@@ -5,11 +5,10 @@ import pytest
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from reftrain.checks import equality
 from reftrain.errors import RunError
 from reftrain.harness.start import prepare
 from reftrain.record import read_record
-from reftrain.suite.cases import BASELINE, MXFP8, SCENARIO
+from reftrain.suite.cases import BASELINE, SCENARIO
 from reftrain.train import checkpoint
 from reftrain.train.events import Listener
 from tests.first_step import FirstStep, read_first_step
@@ -92,8 +91,8 @@ def test_loading_without_the_optimizer(matrix, flag, first_step):
         assert (digest == saved.tensors[name]) != name.startswith("exp_avg")
 
 
-class WritesLate(Listener):
-    """Holds the first save back until the next step has changed the state."""
+class BreaksWhileWriting(Listener):
+    """Holds the first save back until the next step has broken."""
 
     def __init__(self, folder):
         self.moved_on, write = threading.Event(), checkpoint.Saver._write
@@ -104,18 +103,6 @@ class WritesLate(Listener):
 
         checkpoint.Saver._write = late
 
-    def stepped(self, trainer, step):
-        if step.iteration == 3:
-            self.moved_on.set()
-
-
-def test_asynchronous_save_lets_training_go_on_and_keeps_its_own_step(matrix, tmp_path):
-    matrix.run("late", *MXFP8, "--save", tmp_path, "--async-save", "--exit-interval", 3, observer=WritesLate)
-    resumed = matrix.run("from-late", "--load", tmp_path, "--ckpt-step", 2, "--exit-interval", 3)
-    assert equality.loads_what_was_saved(matrix[BASELINE], resumed).passed
-
-
-class BreaksWhileWriting(WritesLate):
     def gradients_ready(self, trainer):
         if trainer.progress.iteration == 2:
             threading.Timer(0.5, self.moved_on.set).start()

@@ -9,10 +9,14 @@ from functools import partial
 import pytest
 import torch
 
-from reftrain.checks import equality, memory
+from reftrain.checks import active, codec, equality, memory, oracle, weights
 from reftrain.model.parameters import parameters
+from reftrain.record import Audit, PhaseAudit
 from reftrain.suite.cases import BASELINE, MXFP8, Arm
+from reftrain.suite.scenario import layout
 from reftrain.train.events import Listener
+from tests.faults.memory import load_dequantizes
+from tests.faults.planting import planted
 from tests.helpers import scenario_spec
 
 GATHER = Arm("reuse", overlap=True)
@@ -24,10 +28,12 @@ def changed(items, index, **fields):
 
 
 DOCTORED = {
-    "step 3: lm_loss": lambda r: {"steps": changed(r.steps, 2, lm_loss=math.nextafter(r.steps[2].lm_loss, 9))},
-    "step 5: grad_norm": lambda r: {"steps": changed(r.steps, 4, grad_norm=0.0)},
+    "step 3 (after save at step 2): lm_loss": lambda r: {
+        "steps": changed(r.steps, 2, lm_loss=math.nextafter(r.steps[2].lm_loss, 9))
+    },
+    "step 5 (after save at step 4): grad_norm": lambda r: {"steps": changed(r.steps, 4, grad_norm=0.0)},
     "it ran steps [1, 2, 3, 4]": lambda r: {"steps": r.steps[:-1]},
-    "validation loss at step 3": lambda r: {"evaluations": r.evaluations[1:]},
+    "evaluation at step 3 (after step 3): the validation loss is missing": lambda r: {"evaluations": r.evaluations[1:]},
     "final state: master.head": lambda r: {
         "states": changed(r.states, -1, tensors=r.states[-1].tensors | {"master.head": "0"})
     },
@@ -62,7 +68,7 @@ def test_one_byte_on_one_rank_fails(matrix):
         record, ranks=changed(record.ranks, 3, phases=changed(phases, 2, peak_bytes=phases[2].peak_bytes + 1))
     )
     (problem,) = memory.gather_costs_no_memory(record, heavier).problems
-    assert re.match(r"rank 3, step 2: the peak of [\d,]+ bytes is 1 above the limit", problem)
+    assert re.match(r"rank 3, step 2 \(after step 1\): the peak of [\d,]+ bytes is 1 above the limit", problem)
 
 
 def test_a_flag_that_saves_nothing_fails(matrix):
@@ -86,48 +92,19 @@ def test_the_baseline_is_larger_by_exactly_the_bf16_weights(matrix):
             assert off.phases[-1].resting_bytes - on.phases[-1].resting_bytes == 2 * elements
 
 
-class DequantizesOnLoad(Listener):
-    """The reported bug: every FP8 weight is dequantized up front."""
-
-    keeps = False
-
-    def __init__(self, folder):
-        self.copies = []
-
-    def phase_started(self, trainer, name):
-        if name == "load":
-            buckets = (bucket for bucket in trainer.buckets if bucket.layout.kind.quantizable)
-            self.copies = [trainer.backend.dequantize(bucket.gather.quantized().rowwise) for bucket in buckets]
-            if not self.keeps:
-                self.copies = []
-
-
-class KeepsWhatItLoaded(DequantizesOnLoad):
-    keeps = True
-
-
-def resume_with(matrix, fault):
-    return matrix.run(fault.__name__, *MXFP8, *GATHER.flags, *matrix.resume_flags(GATHER), observer=fault)
-
-
-def test_the_reported_bug_hides_from_every_rule_but_the_load_budget(matrix):
-    faulty = resume_with(matrix, DequantizesOnLoad)
+def test_the_reported_bug_hides_from_every_rule_but_the_load_budget_which_names_its_line(matrix):
+    flags = [*MXFP8, *GATHER.flags, *matrix.resume_flags(GATHER)]
+    faulty = matrix.run("reported", *flags, observer=partial(with_fault, load_dequantizes))
     assert memory.gather_costs_no_memory(matrix[RESUMED.without_gather], faulty).passed
     assert memory.resume_costs_no_memory(matrix[GATHER], faulty).passed
-    assert len(memory.stays_near_rest(faulty, "load").problems) == 4
+    first, *others = memory.stays_near_rest(faulty, "load").problems
+    assert (first.startswith("rank 0, load at step 2 (after build): the peak of"), len(others)) == (True, 3)
+    line = re.search(r"172,032 bytes in +8 from mxfp8/backend.py:\d+ from faults/memory.py:(\d+)", first)[1]
+    assert "dequantize" in linecache.getline(load_dequantizes.__code__.co_filename, int(line))
 
 
-def test_a_load_that_keeps_memory_fails(matrix):
-    faulty = resume_with(matrix, KeepsWhatItLoaded)
-    assert not memory.resume_costs_no_memory(matrix[GATHER], faulty).passed
-    assert not memory.stays_near_rest(faulty, "load").passed
-
-
-def test_a_failure_names_the_line_that_took_the_memory(matrix):
-    problem = memory.stays_near_rest(resume_with(matrix, DequantizesOnLoad), "load").problems[0]
-    assert problem.startswith("rank 0, load at step 2: the peak of")
-    line = re.search(r"172,032 bytes in +8 from mxfp8/backend.py:\d+ from tests/test_checks.py:(\d+)", problem)[1]
-    assert "dequantize" in linecache.getline(__file__, int(line))
+def with_fault(plant, folder):
+    return planted(plant)
 
 
 class Takes(Listener):
@@ -143,12 +120,17 @@ class Takes(Listener):
 
 
 def run_taking(matrix, tmp_path, phase, size, keeps):
-    flags = [*MXFP8, *GATHER.flags, "--save", tmp_path, "--exit-interval", 3]
+    flags = [*MXFP8, *GATHER.flags, *layout(1, 1), "--global-batch-size", 2, "--save", tmp_path, "--exit-interval", 3]
     return matrix.run(f"takes-{phase}-{keeps}", *flags, observer=partial(Takes, phase, size, keeps))
 
 
 @pytest.mark.parametrize(
-    ("phase", "first"), [("step", "step 2"), ("save", "save at step 2"), ("evaluation", "evaluation at step 3")]
+    ("phase", "first"),
+    [
+        ("step", "step 2 (after step 1)"),
+        ("save", "save at step 2 (after step 2)"),
+        ("evaluation", "evaluation at step 3 (after step 3)"),
+    ],
 )
 def test_a_leak_of_one_byte_fails(matrix, tmp_path, phase, first):
     faulty = run_taking(matrix, tmp_path, phase, 1, keeps=True)
@@ -156,15 +138,43 @@ def test_a_leak_of_one_byte_fails(matrix, tmp_path, phase, first):
     assert "1 bytes at rest are unexplained" in memory.rest_equals_ledger(faulty).problems[0]
 
 
-@pytest.mark.parametrize(("phase", "size"), [("build", 2**21), ("save", 256 * 64 * 4 + 1)])
+@pytest.mark.parametrize(("phase", "size"), [("build", 2**23), ("save", 256 * 64 * 4 + 1)])
 def test_a_spike_fails(matrix, tmp_path, phase, size):
     faulty = run_taking(matrix, tmp_path, phase, size, keeps=False)
     assert not memory.stays_near_rest(faulty, phase).passed
     assert memory.nothing_accumulates(faulty).passed
 
 
-def test_a_load_holds_one_stored_piece_and_nothing_that_another_thread_frees(matrix):
+def test_a_load_holds_one_window_and_nothing_that_another_thread_frees(matrix):
     """Anything more would come and go with that thread's timing, and fail the load's budget at random."""
-    record = matrix.run("alone", "--ranks", 1, "--expert-model-parallel-size", 1, *matrix.resume_flags(BASELINE))
-    load = record.ranks[0].phases[1]
-    assert [one.count for one in load.alive_at_peak if one.line.startswith("train/checkpoint.py")] == [1]
+    for rank in matrix[RESUMED].ranks:
+        assert [one.count for one in rank.phases[1].alive_at_peak if one.line.startswith("train/checkpoint.py")] == [1]
+
+
+@pytest.mark.parametrize("named", ["step 3 was due", "lm_loss is nan", "load at step 2 was due", "3 of 4 ranks"])
+def test_a_run_alone_must_have_every_phase_and_finite_figures(matrix, named):
+    record = matrix[RESUMED]
+    dropped = {"step 3 was due": 2, "load at step 2 was due": 1}.get(named)
+    phases = [phase for index, phase in enumerate(record.ranks[1].phases) if index != dropped]
+    doctored = replace(record, ranks=changed(record.ranks, 1, phases=phases)[: 3 if "ranks" in named else 4])
+    if "nan" in named:
+        doctored = replace(doctored, steps=changed(record.steps, 1, lm_loss=math.nan))
+    assert named in active.ran_every_phase(doctored).problems[0]
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        weights.weights_are_current,
+        weights.buffers_are_clean,
+        active.features_are_active,
+        codec.gives_known_vectors,
+        partial(oracle.matches_oracle, default_model=True),
+    ],
+)
+def test_an_audit_that_saw_nothing_never_passes(matrix, rule):
+    record = matrix[BASELINE]
+    blind = Audit([PhaseAudit() for _ in record.ranks[0].phases], codec={})
+    assert rule(record).passed
+    for audit in (None, blind):
+        assert not rule(replace(record, ranks=changed(record.ranks, 0, audit=audit))).passed

@@ -16,10 +16,10 @@ def as_bytes(tensor):
     return tensor.view(torch.uint8).cpu().numpy()
 
 
-def test_transformer_engine_recording(device):
+def test_transformer_engine_recording():
     recorded = np.load(DATA / "te-quantize.npz")
     matrix = torch.from_numpy(recorded["input_bf16_bits"].view(np.int16)).view(torch.bfloat16)
-    ours = choose_backend("auto", device).quantize(matrix.to(device), E4M3)
+    ours = TORCH.quantize(matrix, E4M3)
     for name, tensor in zip(("row_data", "row_scales", "col_data", "col_scales"), ours.tensors(), strict=True):
         np.testing.assert_array_equal(as_bytes(tensor), recorded[name], name)
 

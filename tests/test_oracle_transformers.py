@@ -85,7 +85,8 @@ def assert_gradients_match(spec, ours, model):
 
 
 # GLM scores a group by its best two experts, and Megatron by its best topk // group_topk.
-GLM_ROUTING = "--num-experts 16 --moe-router-topk 4 --moe-router-load-balancing-type none"
+GLM_ROUTING = """--num-experts 16 --moe-router-topk 4 --moe-router-num-groups 4 --moe-router-group-topk 2
+    --moe-router-load-balancing-type none"""
 
 
 @pytest.mark.parametrize(

@@ -98,3 +98,10 @@ def test_a_users_script_from_first_run_to_a_failure_and_its_rerun(run_pytest, tm
 def test_a_bad_option_is_refused_before_any_test(run_pytest, option, message):
     status, output = run_pytest(option)
     assert (status, message in output, "Traceback" in output) == (pytest.ExitCode.USAGE_ERROR, True, False), output
+
+
+def test_a_run_that_breaks_is_no_verdict(run_pytest, tmp_path):
+    (tmp_path / "job.sh").write_text(SCRIPT)
+    options = ["--reftrain-launch=job.sh", "--reftrain-flags=--init-method-std 1e18", "-k", "phases-fp32"]
+    status, output = run_pytest(*SUITE, "-m", "cpu", *options)
+    assert (status, "the run fp32 broke: iteration 1" in output, "stack of rank 0" in output) == (3, True, True), output
