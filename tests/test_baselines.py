@@ -141,6 +141,12 @@ def test_update_refuses_without_the_other_half_of_a_pair(baselines, records, tmp
     assert not (tmp_path / "kept").exists()
 
 
+def test_a_damaged_record_is_named(baselines, records):
+    edit(records / "fp32.record.json", lambda record: record["ranks"][1]["phases"][0].update(peak_bytes="many"))
+    status, output = baselines("diff")
+    assert (status, "fp32.record.json is not a whole record: record.ranks[1]" in output) == (2, True)
+
+
 def test_a_failed_write_changes_no_baseline(baselines, tmp_path, monkeypatch):
     baselines("update")
     before, texts = files(tmp_path / "kept"), iter(["one", "two"])

@@ -9,11 +9,20 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from reftrain.baselines import drift
-from reftrain.baselines.stored import as_text, baseline_of, name_of, path_of, platform_of, read_baseline
+from reftrain.baselines.stored import (
+    OtherFormatError,
+    as_text,
+    baseline_of,
+    name_of,
+    path_of,
+    platform_of,
+    read_baseline,
+)
 from reftrain.config.spec import spec_from_dict
 from reftrain.errors import CheckError, InputError, RunError
 from reftrain.files import make_folder, replacing
-from reftrain.record import Record, read_record
+from reftrain.record import Record
+from reftrain.record_flaws import whole_record
 from reftrain.report.table import aligned
 from reftrain.report.text import visible
 from reftrain.suite.hardware import missing_hardware
@@ -63,7 +72,7 @@ def _read_runs(folder: Path) -> dict[tuple[str, str, str], dict[str, Record]]:
     """By platform, scenario and tier, then by case. A report's folder will do, or the records' own."""
     groups: dict[tuple[str, str, str], dict[str, Record]] = defaultdict(dict)
     for path in sorted(folder.rglob("*.record.json")):
-        record = read_record(path)
+        record = whole_record(path)
         if not record.labels or record.labels["scenario"].partition("+")[0] == "rehearsal":
             continue
         scenario, tier, case = (record.labels.get(key, "") for key in ("scenario", "tier", "case"))
@@ -99,9 +108,9 @@ def _comparison(record: Record, path: Path, *, replacing_it: bool) -> tuple[str,
         return "new", []
     try:
         old = read_baseline(path)
-    except InputError:
+    except InputError as error:
         # A damaged file is what `update` is for, but a later release's is not ours to overwrite.
-        if not replacing_it or (b'"format"' in (text := path.read_bytes()) and b'"format": 1,' not in text):
+        if not replacing_it or isinstance(error, OtherFormatError):
             raise
         return "unreadable", []
     changes = [change for change in drift.changes(old, new) if change.standing != "same"]

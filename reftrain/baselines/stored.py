@@ -16,6 +16,10 @@ from reftrain.record import Record
 FORMAT = 1
 
 
+class OtherFormatError(InputError):
+    """Another release wrote the file."""
+
+
 @dataclass(frozen=True)
 class Baseline:
     """Bytes are listed by rank, without cuBLAS's workspaces, whose size is the library's own affair."""
@@ -86,7 +90,7 @@ def _is_figure(value: object) -> bool:
 def read_baseline(path: Path) -> Baseline:
     stored = read_json_object(path)
     if (version := stored.pop("format", None)) != FORMAT:
-        raise InputError(f"{path} has baseline format {version!r}; this release reads {FORMAT}")
+        raise OtherFormatError(f"{path} has baseline format {version!r}; this release reads {FORMAT}")
     for one in fields(Baseline):
         if not isinstance(stored.get(one.name), str if one.name == "spec_digest" else dict):
             raise InputError(f"{path} is not a whole baseline: {one.name} is missing or of the wrong type")

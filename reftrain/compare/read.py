@@ -14,7 +14,7 @@ from reftrain.megatron.events import is_event_file, read_events
 from reftrain.megatron.evidence import Evidence, Losses
 from reftrain.megatron.golden import is_golden, read_golden
 from reftrain.megatron.log import read_log
-from reftrain.record import read_record
+from reftrain.record_flaws import whole_record
 
 _KINDS = "a record, a Megatron log, a TensorBoard file or golden values"
 _IN_A_FOLDER = re.compile(r"tfevents|\.(json|log|out|err|txt)$|^(std(out|err)|log$)", re.IGNORECASE)
@@ -81,7 +81,7 @@ def _read_file(path: Path) -> Evidence:
     if is_golden(fields := read_json_object(path)):
         return read_golden(path, fields)
     if fields.keys() & {"state_digest", "ranks"}:
-        return evidence_of(read_record(path), str(path))
+        return evidence_of(whole_record(path), str(path))
     raise InputError(f"{path} is neither a record nor golden values with a loss or a peak for each step")
 
 

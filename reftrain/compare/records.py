@@ -6,8 +6,6 @@ from dataclasses import replace
 from reftrain.checks import equality, memory
 from reftrain.checks.verdict import Verdict
 from reftrain.compare.judgement import Judgement
-from reftrain.compare.record_flaws import flaws
-from reftrain.errors import InputError
 from reftrain.megatron.evidence import Evidence, Losses, Peaks
 from reftrain.megatron.series import Series
 from reftrain.record import Rank, Record
@@ -26,8 +24,6 @@ def peaks_of(rank: Rank, source: str = SOURCE) -> Peaks:
 
 
 def evidence_of(record: Record, path: str) -> Evidence:
-    if flaw := next(flaws(record), None):
-        raise InputError(f"{path} is not a whole record: {flaw}")
     loaded, losses = record.state("load"), Series((step.iteration, step.lm_loss) for step in record.steps)
     return Evidence(
         path,

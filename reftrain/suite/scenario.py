@@ -55,7 +55,7 @@ class Scenario:
     def name(self) -> str:
         """For files. A changed scenario has a name, and so baselines, of its own."""
         changes = hashlib.sha256(json.dumps(self.custom).encode()).hexdigest()[:6]
-        return re.sub(r"[^A-Za-z0-9._+-]+", "_", self.stem).lstrip(".") + (f"+{changes}" if self.custom else "")
+        return re.sub(r"[^A-Za-z0-9._+-]+", "_", self.stem) + (f"+{changes}" if self.custom else "")
 
     @property
     def is_default(self) -> bool:

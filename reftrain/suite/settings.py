@@ -89,7 +89,7 @@ class Settings:
             return Scenario("rehearsal", tier, GB200, tuple((_WIDE if wide else _NARROW).split()), custom)
         if self.launch:
             custom += ("--ranks", str(self.ranks)) if self.ranks else ()
-            return Scenario(self.launch.stem, tier, self.launch.absolute(), custom=custom)
+            return Scenario(f"script-{self.launch.stem}", tier, self.launch.absolute(), custom=custom)
         # Two microbatches a step; with four ranks or more, experts are both split and replicated.
         ranks = self.ranks or 4
         sizes = ("--global-batch-size", str(4 * ranks), *layout(ranks, 2 - ranks % 2))

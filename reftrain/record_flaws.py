@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator
 from dataclasses import is_dataclass
 from functools import cache
+from pathlib import Path
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from reftrain.config.spec import Spec, spec_from_dict
-from reftrain.record import Owner, Record
+from reftrain.errors import InputError
+from reftrain.record import Owner, Record, read_record
 
 _FACTS = ("device", "collectives", "figures", "memory", "mxfp8", "mxfp8_backend")
 _hints: Callable[[type], dict[str, Any]] = cache(get_type_hints)
@@ -22,6 +24,8 @@ def _is_a(value: Any, kind: Any) -> bool:
 
 
 def _misfits(value: Any, kind: Any, where: str) -> Iterator[str]:
+    if type(value) is kind and kind in (float, str):  # most of a record
+        return
     if get_origin(kind) in (Union, UnionType):
         kind = next((part for part in get_args(kind) if _is_a(value, part)), type(None))
     if not _is_a(value, kind):
@@ -37,7 +41,13 @@ def _misfits(value: Any, kind: Any, where: str) -> Iterator[str]:
             yield from _misfits(item, get_args(kind)[0], f"{where}[{index}]")
 
 
-def flaws(record: Record) -> Iterator[str]:
+def whole_record(path: Path) -> Record:
+    if flaw := next(_flaws(record := read_record(path)), None):
+        raise InputError(f"{path} is not a whole record: {flaw}")
+    return record
+
+
+def _flaws(record: Record) -> Iterator[str]:
     """Take only the first: each rule relies on those before it."""
     yield from _misfits(record, Record, "record")
     try:
