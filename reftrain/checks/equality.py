@@ -32,7 +32,8 @@ def _state_differences(expected: State | None, found: State | None) -> Iterator[
         return
     sketched = (name for name in names if name in expected.sketches and name in found.sketches)
     errors = {name: sketch_error(found.sketches[name], expected.sketches[name]) for name in sketched}
-    worst = max(names, key=lambda name: errors.get(name, 0.0))
+    # The bias starts at zero and moves by signs, so it would nearly always be the worst, and say the least.
+    worst = max(names, key=lambda name: (name != "expert_bias", errors.get(name, 0.0)))
     theirs, ours = expected.shares.get(worst, []), found.shares.get(worst, [])
     ranks = [str(rank) for rank, share in enumerate(ours) if len(ours) == len(theirs) and share != theirs[rank]]
     yield (
