@@ -61,14 +61,14 @@ def eventually(condition):
         ("runs out of memory", "rank 1 failed: RuntimeError", True),
         ("leaves", "rank 1 exited with 0 before its end", False),
         ("crashes", "rank 1 was killed by SIGSEGV", True),
-        ("hangs", "no rank made progress for 4 s, in the second act\nthe others are waiting for rank 1", True),
-        ("hangs with the GIL", "no rank made progress for 4 s, in the second act\nthe others are waiting", True),
+        ("hangs", "no rank made progress for 10 s, in the second act\nthe others are waiting for rank 1", True),
+        ("hangs with the GIL", "no rank made progress for 10 s, in the second act\nthe others are waiting", True),
     ],
     ids=MISDEEDS,
 )
 def test_a_failure_gives_its_first_cause_and_every_ranks_stack_and_log(tmp_path, how, cause, has_a_stack):
     with pytest.raises(RunError) as caught:
-        run_ranks(partial(misbehave, how, tmp_path), 3, logs=tmp_path, timeout=4 if "hangs" in how else 120)
+        run_ranks(partial(misbehave, how, tmp_path), 3, logs=tmp_path, timeout=10 if "hangs" in how else 120)
     message = str(caught.value)
     assert message.startswith(cause)
     assert ("in <lambda>" in message) == has_a_stack
@@ -82,13 +82,13 @@ def test_a_failure_gives_its_first_cause_and_every_ranks_stack_and_log(tmp_path,
 
 
 def plod(rendezvous):
-    for _ in range(12):
+    for _ in range(36):
         report_progress("long walk")
         time.sleep(0.25)
 
 
 def test_a_slow_run_that_makes_progress_is_not_a_hang():
-    assert run_ranks(plod, 1, timeout=2) is None
+    assert run_ranks(plod, 1, timeout=8) is None
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "killed"])

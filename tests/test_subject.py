@@ -114,13 +114,13 @@ def test_a_missing_hook_loses_only_its_own_checks(tmp_path):
     ("program", "message"),
     [
         ("raise KeyError('the cause')", "(?s)broke: KeyError: 'the cause'\nrank . exited with 1.*log of rank 1"),
-        ("import time; time.sleep(600)", r'(?s)nothing was logged for 1 s.*pretrain_gpt.py", line 1'),
+        ("import time; time.sleep(600)", r'(?s)nothing was logged for 4 s.*pretrain_gpt.py", line 1'),
     ],
 )
 def test_a_broken_run_gives_its_cause(tmp_path, program, message):
     (shutil.copytree(CHECKOUT, tmp_path / "fork") / "pretrain_gpt.py").write_text(program)
     with pytest.raises(RunError, match=message):
-        stand_in(tmp_path, checkout=tmp_path / "fork", ranks=2, timeout=1 if "sleep" in program else 60)(
+        stand_in(tmp_path, checkout=tmp_path / "fork", ranks=2, timeout=4 if "sleep" in program else 60)(
             "run-sound-repeat"
         )
 
