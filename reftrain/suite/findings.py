@@ -51,10 +51,8 @@ def _rerun_command(item: pytest.Item) -> str:
 
 def _finding(item: pytest.Function, tier: str, call: pytest.CallInfo[None], report: pytest.TestReport) -> Finding:
     parameters: dict[str, Any] = item.callspec.params if hasattr(item, "callspec") else {}
-    judgement, error = (
-        parameters.get("judgement") or parameters.get("question"),
-        call.excinfo.value if call.excinfo else None,
-    )
+    judgement = parameters.get("judgement") or parameters.get("question")
+    error = call.excinfo.value if call.excinfo else None
     outcome: Outcome = "no verdict" if isinstance(error, RunError | InputError) else report.outcome
     topic = judgement.name if judgement else item.originalname.removeprefix("test_").replace("_", " ")
     finding = Finding(
@@ -94,10 +92,8 @@ class Collector:
         tier = next((tier for tier in TIERS if item.get_closest_marker(tier)), None)
         if tier and _is_ours(item) and isinstance(item, pytest.Function) and (call.when == "call" or not report.passed):
             finding = _finding(item, tier, call, report)
-            if finding.outcome == "no verdict":
-                report.longrepr = str(
-                    call.excinfo and call.excinfo.value
-                )  # pytest's own traceback says nothing of the ranks
+            if finding.outcome == "no verdict" and call.excinfo:
+                report.longrepr = str(call.excinfo.value)  # pytest's own traceback says nothing of the ranks
             if report.failed:
                 report.sections.append(("to rerun just this case", finding.command or ""))
             records = item.stash.get(TESTIMONY, Testimony()).records
