@@ -92,17 +92,29 @@ def _pair(base: Arm, arm: Arm, noise: Noise) -> Iterator[Judgement]:
         return
     tolerance = Tolerance(0, "for runs that repeat their bits") if _repeat_bits(base, arm, noise) else noise.losses
     yield within_tolerance("Pair" if tests_gather else "Resume", base, arm, tolerance)
-    claim = "a resumed run's peak memory never exceeds the same run's from scratch"
-    if tests_gather:
-        claim = "peak memory with gather never exceeds the baseline's"
     if bool(base.run.record) != bool(arm.run.record):
-        yield Judgement("Memory", claim, "no verdict", ["a record and a log do not measure the same bytes"])
+        reason = "a record and a log do not measure the same bytes"
+        yield Judgement("Memory", _cost_claim(base, arm), "no verdict", [reason])
         return
-    yield costs_no_memory(claim, base, arm, noise.peak_bytes)
-    if tests_gather and isinstance(reason := explained(arm.run), str):
-        yield Judgement("Memory", "gather saves what the ledger predicts", "skipped", [reason])
-    elif tests_gather:
-        yield saves_at_rest(base, arm)
+    yield memory_cost(base, arm, noise)
+    if tests_gather:
+        yield memory_saving(base, arm)
+
+
+def _cost_claim(base: Arm, arm: Arm) -> str:
+    if base.gather != arm.gather:
+        return "peak memory with gather never exceeds the baseline's"
+    return "a resumed run's peak memory never exceeds the same run's from scratch"
+
+
+def memory_cost(base: Arm, arm: Arm, noise: Noise) -> Judgement:
+    return costs_no_memory(_cost_claim(base, arm), base, arm, noise.peak_bytes)
+
+
+def memory_saving(off: Arm, on: Arm) -> Judgement:
+    if isinstance(reason := explained(on.run), str):
+        return Judgement("Memory", "gather saves what the ledger predicts", "skipped", [reason])
+    return saves_at_rest(off, on)
 
 
 def _exactly(base: Arm, arm: Arm, noise: Noise) -> list[Judgement] | None:

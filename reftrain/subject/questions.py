@@ -8,11 +8,10 @@ from itertools import pairwise
 from reftrain.checks.verdict import Problems, in_order
 from reftrain.compare import settings
 from reftrain.compare.arms import Arm, comparability, soundness
-from reftrain.compare.judge import explained, unless_broken
+from reftrain.compare.judge import memory_cost, memory_saving, unless_broken
 from reftrain.compare.judgement import Judgement
 from reftrain.compare.losses import within_tolerance
-from reftrain.compare.peaks import costs_no_memory, in_mib
-from reftrain.compare.prediction import saves_at_rest
+from reftrain.compare.peaks import in_mib
 from reftrain.compare.repeat import Noise, measure_noise
 from reftrain.record import Rank
 from reftrain.subject.job import CASES, REPEAT, RESUME_AT
@@ -60,14 +59,8 @@ def _losses(base: Arm, arm: Arm, noise: Noise) -> Judgement:
     return within_tolerance("Pair", base, arm, noise.losses)
 
 
-def _cost(claim: str, base: Arm, arm: Arm, noise: Noise) -> Judgement:
-    return costs_no_memory(claim, base, arm, noise.peak_bytes)
-
-
 def _saving(base: Arm, arm: Arm, noise: Noise) -> Judgement:
-    if isinstance(reason := explained(arm.run), str):
-        return Judgement("Memory", "gather saves what the ledger predicts", "skipped", [reason])
-    return saves_at_rest(base, arm)
+    return memory_saving(base, arm)
 
 
 def _probed(claim: str, lost: str | None, problems: Callable[[], list[str]]) -> Judgement:
@@ -140,17 +133,17 @@ def _questions_of(case: str) -> Iterator[Question]:
         yield Question("Run", "spread", lambda runs, *_: _noise(runs)[1], (_TWIN, case))
         return
     if arm.gather != "off":
-        pair, claim = (str(arm.without_gather), case), "peak memory with gather never exceeds the baseline's"
+        pair = str(arm.without_gather), case
         yield Question("Pair", "losses", partial(_paired, _losses), pair)
         yield Question("Pair", "bits", _bits, pair)
-        yield Question("Memory", "gather-cost", partial(_paired, partial(_cost, claim)), pair)
+        yield Question("Memory", "gather-cost", partial(_paired, memory_cost), pair)
         yield Question("Memory", "gather-saving", partial(_paired, _saving), pair)
     if arm.resumed:
-        pair, claim = (str(arm.from_scratch), case), "a resumed run's peak never exceeds the same run's from scratch"
+        pair = str(arm.from_scratch), case
         yield Question("Resume", "load", _loaded, pair)
         yield Question("Resume", "losses", partial(_paired, _losses), pair)
         yield Question("Resume", "bits", _bits, pair)
-        yield Question("Memory", "resume-cost", partial(_paired, partial(_cost, claim)), pair)
+        yield Question("Memory", "resume-cost", partial(_paired, memory_cost), pair)
         yield Question("Memory", "load-budget", _load_budget, (case,))
     else:
         yield Question("Memory", "growth", _growth, (case,))
