@@ -81,6 +81,20 @@ def test_a_failure_gives_its_first_cause_and_every_ranks_stack_and_log(tmp_path,
     eventually(lambda: not alive(pids))
 
 
+def dies_unnoticed_at_first(folder, rendezvous):
+    (folder / os.environ["RANK"]).touch()
+    eventually(lambda: (folder / "0").exists() and (folder / "1").exists())
+    if os.environ["RANK"] == "0":
+        raise ConnectionError("closed by peer")
+    time.sleep(0.15)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_death_is_the_cause_even_if_its_effect_is_heard_of_first(tmp_path):
+    with pytest.raises(RunError, match=r"^rank 1 was killed"):
+        run_ranks(partial(dies_unnoticed_at_first, tmp_path), 2, timeout=120)
+
+
 def plod(rendezvous):
     for _ in range(36):
         report_progress("long walk")

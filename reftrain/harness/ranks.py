@@ -1,5 +1,6 @@
 """Starting local ranks as torchrun would, from a server that has already imported torch."""
 
+import math
 import multiprocessing
 import os
 import signal
@@ -22,6 +23,8 @@ from reftrain.harness import postmortem
 RankMain = Callable[[str], None]
 
 _PRELOAD = ["torch", "torch._dynamo", "torch.distributed.checkpoint", "reftrain.harness.job"]
+# The others can report a broken connection before the death that broke it is seen.
+_LAST_WORDS_SECONDS = 1.0
 # In a rank, its pipe to the parent: what it is doing (text), when and why it failed (a pair), or None at its end.
 _parent: Connection | None = None
 
@@ -89,21 +92,24 @@ def _watch(ranks: list[tuple[BaseProcess, Connection]], timeout: float | None) -
     # A rank's own children may keep its pipe open, so its death is watched for too.
     running |= {process.sentinel: rank for rank, (process, _) in enumerate(ranks)}
     doing = "start-up"
-    while running:
-        if not (ready := wait(running, timeout)):
+    failures: list[tuple[float, Exception]] = []
+    last_call = math.inf
+    while running and time.monotonic() < last_call:
+        ready = wait(running, max(0.0, last_call - time.monotonic()) if failures else timeout)
+        if not (ready or failures):
             raise _SilenceError(f"no rank made progress for {timeout:g} s, in the {doing}")
-        failures: list[tuple[float, Exception]] = []
         for rank in sorted({running[one] for one in ready}):
             process, receiver = ranks[rank]
             message = _next_message(rank, process, receiver)
             if isinstance(message, str):
                 doing = message
-            elif message:
+                continue
+            del running[receiver], running[process.sentinel]
+            if message:
                 failures.append(message)
-            else:
-                del running[receiver], running[process.sentinel]
-        if failures:
-            raise min(failures, key=lambda failure: failure[0])[1]
+                last_call = min(last_call, time.monotonic() + _LAST_WORDS_SECONDS)
+    if failures:
+        raise min(failures, key=lambda failure: failure[0])[1]
     for process, _ in ranks:
         process.join(timeout)
 
