@@ -9,8 +9,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from reftrain.mxfp8 import triton_kernels
-from reftrain.mxfp8.format import E4M3, E5M2
+from reftrain.backend.fused import quantizer as triton_kernels
+from reftrain.mxfp8 import E4M3, E5M2
 
 
 @pytest.mark.parametrize("element", ["E4M3", "E5M2"])

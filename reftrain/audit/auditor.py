@@ -14,11 +14,11 @@ from torch import Tensor
 from reftrain.audit.codec import try_known_vectors
 from reftrain.audit.collectives import CollectiveWatch
 from reftrain.audit.weights import WeightWatch
+from reftrain.backend.base import Backend
 from reftrain.measure.digest import digest_of
 from reftrain.measure.meter import Meter
 from reftrain.model import router
-from reftrain.mxfp8.backend import Backend
-from reftrain.mxfp8.format import E4M3, Element, Quantized
+from reftrain.mxfp8 import E4M3, Element, Quantized
 from reftrain.parallel.group import Group
 from reftrain.record import Audit, PhaseAudit, PhaseName, Step
 from reftrain.train.events import Listener
@@ -59,7 +59,7 @@ class Auditor(Listener):
         if name in ("step", "evaluation"):
             self._weights.expect(trainer, phase)
         spec, iteration = trainer.spec, trainer.progress.iteration
-        stopping = iteration == spec.iterations or (spec.exit_interval and iteration % spec.exit_interval == 0)
+        stopping = trainer.stopping or iteration == spec.iterations
         if name == "save" and spec.checkpoint.asynchronous and not stopping:
             self._may_write.clear()
         elif name == "save":

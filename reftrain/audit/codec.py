@@ -2,10 +2,10 @@
 
 import torch
 
+from reftrain.backend.base import Backend
 from reftrain.checks import codec
 from reftrain.config.spec import BLOCK
-from reftrain.mxfp8.backend import Backend
-from reftrain.mxfp8.format import E4M3, E5M2, Blocks
+from reftrain.mxfp8 import E4M3, E5M2, Blocks
 
 
 def try_known_vectors(backend: Backend, device: torch.device) -> dict[str, str]:

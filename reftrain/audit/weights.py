@@ -10,14 +10,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from reftrain.backend.base import Backend
+from reftrain.backend.plain.operator import row_sections
 from reftrain.config.spec import BLOCK
-from reftrain.kernel import row_sections
 from reftrain.measure.digest import Fingerprint, Rows, combine, fingerprints
 from reftrain.measure.meter import Meter
 from reftrain.model.parameters import parameters
 from reftrain.model.weight import Weight
-from reftrain.mxfp8.backend import Backend
-from reftrain.mxfp8.format import E4M3, Quantized
+from reftrain.mxfp8 import E4M3, Quantized
 from reftrain.record import PhaseAudit, sketch_error
 from reftrain.train.trainer import Trainer
 

@@ -10,10 +10,10 @@ import pytest
 import torch
 from torch import Tensor
 
+from reftrain.backend.choice import choose_backend
 from reftrain.conformance.mxfp8_oracle import rounded, wide_range
-from reftrain.mxfp8.backend import choose_backend
-from reftrain.mxfp8.format import E4M3, E5M2, Quantized
-from reftrain.mxfp8.linear import MXFP8Linear
+from reftrain.model.mxfp8_linear import MXFP8Linear
+from reftrain.mxfp8 import E4M3, E5M2, Quantized
 from reftrain.suite.matrix import Matrix
 
 CHECK = "Codec"

@@ -10,9 +10,10 @@ import pytest
 import torch
 from torch import Tensor
 
+from reftrain.backend.base import Backend
+from reftrain.backend.choice import choose_backend
 from reftrain.conformance.mxfp8_oracle import rounded, wide_range
-from reftrain.mxfp8.backend import Backend, choose_backend
-from reftrain.mxfp8.format import E4M3, E5M2, Blocks, Element
+from reftrain.mxfp8 import E4M3, E5M2, Blocks, Element
 from reftrain.suite.matrix import Matrix
 from reftrain.suite.scenario import Tier
 

@@ -76,7 +76,7 @@ def prepare(job: Job, observers: Sequence[Callable[[], "Listener"]] = ()) -> Pre
     elif spec.checkpoint.load:
         notes.append(f"no checkpoint in {spec.checkpoint.load} yet, so starting from scratch")
     if spec.device == "cuda" or spec.precision.backend in ("triton", "te"):
-        from reftrain.mxfp8.backend import choose_backend
+        from reftrain.backend.choice import choose_backend
         from reftrain.parallel.world import device_type
 
         choose_backend(spec.precision.backend, device_type(spec.device))

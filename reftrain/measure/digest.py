@@ -17,7 +17,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from reftrain.kernel import row_sections
+from reftrain.backend.plain.operator import row_sections
 
 _ELEMENTS_AT_ONCE = 1 << 22
 _PROJECTIONS = 8

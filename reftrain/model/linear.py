@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from reftrain import matmul
+from reftrain.backend.plain import matmul
 from reftrain.model.weight import Weight
 
 

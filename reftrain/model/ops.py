@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reftrain.kernel import row_sections
+from reftrain.backend.plain.operator import row_sections
 
 # fp32 temporaries are made for this many elements at a time, never for a whole batch.
 _ELEMENTS_AT_ONCE = 1 << 24

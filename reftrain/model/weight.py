@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from reftrain.mxfp8.format import Quantized
+from reftrain.mxfp8 import Quantized
 
 
 class Weight(Protocol):

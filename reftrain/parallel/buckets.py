@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from reftrain.backend.base import Backend
 from reftrain.config.spec import Spec
 from reftrain.model.parameters import parameters
-from reftrain.mxfp8.backend import Backend
-from reftrain.mxfp8.format import Quantized
+from reftrain.mxfp8 import Quantized
 from reftrain.parallel.gather import CachedGather, DirectGather, Gather, PlainGather, StagedGather
 from reftrain.parallel.group import Transfer
 from reftrain.parallel.layout import BucketLayout, plan_buckets

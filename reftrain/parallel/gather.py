@@ -14,9 +14,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from reftrain.backend.base import Backend
 from reftrain.config.spec import BLOCK
-from reftrain.mxfp8.backend import Backend
-from reftrain.mxfp8.format import E4M3, Quantized
+from reftrain.mxfp8 import E4M3, Quantized
 from reftrain.parallel.group import Group, Transfer
 from reftrain.parallel.layout import BucketLayout
 from reftrain.record import Owner

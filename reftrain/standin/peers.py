@@ -38,7 +38,7 @@ class MirrorPeers(Group):
 
 @dataclass(frozen=True)
 class BalancedPeers(MirrorPeers):
-    """For fake tensors, which have no values: every expert gets an equal share, and every sum is one."""
+    """For fake tensors, which have no values: every expert gets an equal share, and every sum is zero."""
 
     rows_by_expert: tuple[int, ...]
 
@@ -48,7 +48,7 @@ class BalancedPeers(MirrorPeers):
         return torch.empty_like(sent), counts, counts
 
     def sum_on_host(self, values: Tensor) -> list[float]:
-        return [1.0] * len(values)
+        return [0.0] * len(values)
 
 
 def balanced_rows(spec: Spec) -> tuple[int, ...]:

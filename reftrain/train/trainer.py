@@ -10,16 +10,16 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from reftrain.backend.choice import choose_backend
 from reftrain.config.spec import BLOCK, Spec
 from reftrain.data.samples import Samples, split_corpus
 from reftrain.errors import RunError
 from reftrain.model.gpt import GPT, Output
 from reftrain.model.linear import plain_linear
+from reftrain.model.mxfp8_linear import MXFP8Linear
 from reftrain.model.ops import cross_entropy
 from reftrain.model.router import update_bias
-from reftrain.mxfp8.backend import choose_backend
-from reftrain.mxfp8.format import E4M3, E5M2
-from reftrain.mxfp8.linear import MXFP8Linear
+from reftrain.mxfp8 import E4M3, E5M2
 from reftrain.parallel.buckets import build_buckets, weights_of
 from reftrain.parallel.dispatch import AllToAllRoute
 from reftrain.parallel.world import World
@@ -35,6 +35,7 @@ class Trainer:
     def __init__(self, spec: Spec, world: World, resume: Resume | None, listeners: Sequence[Listener]) -> None:
         self.spec, self.world, self._listeners = spec, world, listeners
         self.progress, self.schedule = Progress(), spec.schedule
+        self._stop_requested = self.stopping = False
         with self._phase("build"):
             self._build()
             if resume is None:
@@ -105,6 +106,10 @@ class Trainer:
             if not overlap:
                 bucket.gather.finish()
 
+    def request_stop(self) -> None:
+        """On any one rank, and from a signal handler too. All ranks hear of it within a step, then save and stop."""
+        self._stop_requested = True
+
     def run(self) -> None:
         try:
             self._train()
@@ -122,8 +127,7 @@ class Trainer:
         def due(interval: int | None) -> bool:
             return interval is not None and progress.iteration % interval == 0
 
-        stopped = False
-        while progress.iteration < spec.iterations and not stopped:
+        while progress.iteration < spec.iterations and not self.stopping:
             with self._phase("step"):
                 step = self._step()
             for listener in self._listeners:
@@ -131,10 +135,10 @@ class Trainer:
             self._finish_save(wait=False)
             if due(spec.data.eval_interval):
                 self._evaluate("validation", final=False)
-            stopped = due(spec.exit_interval)
-            if stopped or due(spec.checkpoint.interval) or progress.iteration == spec.iterations:
+            self.stopping |= due(spec.exit_interval)
+            if self.stopping or due(spec.checkpoint.interval) or progress.iteration == spec.iterations:
                 self._save()
-        if not stopped:
+        if not self.stopping:
             self._evaluate("validation", final=True)
             self._evaluate("test", final=True)
 
@@ -154,7 +158,7 @@ class Trainer:
         spec, progress, moe = self.spec, self.progress, self.spec.model.moe
         # Each microbatch of every rank has an equal share, so summing gradients over ranks averages them.
         share = spec.data.micro_batch / spec.data.global_batch
-        totals = torch.zeros(3, dtype=torch.float64, device=self.world.device)  # both losses, squared norm
+        totals = torch.zeros(4, dtype=torch.float64, device=self.world.device)  # both losses, squared norm, stop
         counts = None if self.expert_bias is None else torch.zeros_like(self.expert_bias, dtype=torch.int64)
         last = spec.data.global_batch // (spec.data.micro_batch * spec.parallel.ranks) - 1
         for index, batch in enumerate(self._microbatches("train", progress.consumed_samples)):
@@ -168,8 +172,9 @@ class Trainer:
             listener.gradients_ready(self)
 
         totals[2] = optimizer.squared_norm(self.buckets)
-        lm_loss, balance_loss, squared_norm = self.world.everyone.sum_on_host(totals)
-        grad_norm = math.sqrt(squared_norm)
+        totals[3].fill_(self._stop_requested)
+        lm_loss, balance_loss, squared_norm, stop_requests = self.world.everyone.sum_on_host(totals)
+        grad_norm, self.stopping = math.sqrt(squared_norm), stop_requests > 0
         if not math.isfinite(lm_loss + grad_norm):
             raise RunError(
                 f"iteration {progress.iteration + 1}: the loss is {lm_loss} and the gradient norm {grad_norm}; "

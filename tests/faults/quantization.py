@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import torch
 
+from reftrain.backend.plain import quantizer
 from reftrain.model.gpt import GPT
 from reftrain.model.linear import plain_linear
-from reftrain.mxfp8 import torch_kernels
-from reftrain.mxfp8.format import E4M3
+from reftrain.mxfp8 import E4M3
 from reftrain.parallel.buckets import Bucket
 from reftrain.parallel.gather import CachedGather, PlainGather
 from reftrain.train.trainer import Trainer
@@ -54,7 +54,7 @@ def experts_cache_is_never_refreshed():
 @fault(18, "TransformerEngine 3262", "codec-vectors-scratch-on")
 def scales_expand_by_a_shift():
     """Scale bytes 0 and 255 are expanded by a shift, giving zero and infinity."""
-    torch_kernels._power_of_two = lambda scales: (scales.int() << 23).view(torch.float32)
+    quantizer._power_of_two = lambda scales: (scales.int() << 23).view(torch.float32)
 
 
 @fault(19, "torchtitan 3199", "active-features-scratch-on")

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from reftrain.backend.plain.operator import kernel, row_sections
 from reftrain.config.spec import BLOCK
-from reftrain.kernel import kernel, row_sections
-from reftrain.mxfp8.format import ELEMENTS, Blocks
+from reftrain.mxfp8 import ELEMENTS, Blocks
 
 # Bounds the fp32 temporaries, which are real memory on a GPU.
 _ELEMENTS_AT_ONCE = 1 << 20

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from reftrain.config.spec import BLOCK
-from reftrain.mxfp8.format import E5M2, ELEMENTS, Blocks
+from reftrain.mxfp8 import E5M2, ELEMENTS, Blocks
 
 # Each program takes one band of 32 rows, this many columns wide.
 WIDTH = 128

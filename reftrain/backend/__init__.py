@@ -1,0 +1,1 @@
+"""Everything that computes on whole tensors: plain torch, Triton and Transformer Engine, behind one class."""

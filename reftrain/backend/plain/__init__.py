@@ -1,0 +1,1 @@
+"""Kernels in plain torch. They are the definitions that the fused ones are tested against."""
