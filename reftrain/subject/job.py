@@ -26,10 +26,14 @@ CASES = {
 } | {REPEAT: Arm("off", overlap=True)}
 
 # Without a script: the GB200 model, small enough for four ranks on one GPU, with its load still above its steps.
-_SHRUNK = """--num-layers 2 --hidden-size 1024 --num-attention-heads 8 --num-query-groups 2 --moe-ffn-hidden-size 1024
-    --seq-length 1024 --max-position-embeddings 1024 --tokenizer-type NullTokenizer --vocab-size 6400 --split 100,0,0
+# Its learning rate is high enough for six steps to move bf16 weights.
+_SHRUNK = """--num-layers 2 --hidden-size 1024 --num-attention-heads 8 --num-query-groups 2 --moe-ffn-hidden-size 512
+    --seq-length 512 --max-position-embeddings 512 --tokenizer-type NullTokenizer --vocab-size 6400 --split 100,0,0
     --eval-iters 0 --moe-token-dispatcher-type alltoall --no-masked-softmax-fusion --no-gradient-accumulation-fusion
-    --no-create-attention-mask-in-dataloader --num-workers 0 --ckpt-format torch_dist"""
+    --no-create-attention-mask-in-dataloader --num-workers 0 --ckpt-format torch_dist --no-load-rng --deterministic-mode
+    --lr 3e-4 --min-lr 3e-5 --lr-warmup-init 1e-4 --lr-warmup-samples 8"""
+# Megatron's deterministic mode insists on these.
+_DETERMINISTIC = {"NCCL_ALGO": "Ring", "NVTE_ALLOW_NONDETERMINISTIC_ALGO": "0", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
 # Whatever writes somewhere, reads another checkpoint, or decides when a run saves and stops.
 _OURS_TO_DECIDE = """save load ckpt-step finetune no-load-optim no-save-optim pretrained-checkpoint async-save
     save-retain-interval persistent-save-interval non-persistent-save-interval non-persistent-ckpt-type
@@ -94,6 +98,8 @@ class MegatronJob:
         exported = {name: value for name, value in values.items() if value and not _PLACEMENT.fullmatch(name)}
         paths = [str(self.checkout), exported.get("PYTHONPATH"), os.environ.get("PYTHONPATH")]
         fixed = {"PYTHONDONTWRITEBYTECODE": "1", "PYTHONUNBUFFERED": "1"}
+        if self._flags().has("deterministic-mode"):
+            exported = {name: os.environ.get(name, value) for name, value in _DETERMINISTIC.items()} | exported
         return {**exported, **fixed, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
     def _precision(self) -> list[str]:
