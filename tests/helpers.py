@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from reftrain.backend.base import Backend
 from reftrain.config.launch import read_job
 from reftrain.model.gpt import GPT
-from reftrain.model.linear import plain_linear
+from reftrain.model.linear import PlainLinear
 from reftrain.model.parameters import parameters
 from reftrain.parallel.dispatch import AllToAllRoute
 from reftrain.parallel.group import Group
@@ -62,5 +63,7 @@ def local_model(spec, expert_bias=None, pad_sent=1, pad_grouped=1):
         values = torch.randn(parameter.rows, parameter.width, generator=random) * 0.15 + parameter.is_vector
         weights[parameter.name] = LocalWeight(values, torch.zeros_like(values))
     count = spec.moe.experts if spec.moe else 0
-    dispatcher = partial(AllToAllRoute, group=ALONE, count=count, pad_sent=pad_sent, pad_grouped=pad_grouped)
-    return GPT(spec, weights, expert_bias, plain_linear, dispatcher)
+    dispatcher = partial(
+        AllToAllRoute, backend=Backend(), group=ALONE, count=count, pad_sent=pad_sent, pad_grouped=pad_grouped
+    )
+    return GPT(spec, weights, expert_bias, Backend(), PlainLinear(Backend()), dispatcher)

@@ -103,7 +103,7 @@ def test_logits_and_gradients(flags, padding):
 
     logits = ours(batch[:, :-1]).logits
     assert relative_error(logits, glm_backward(theirs, batch)[0]) < 1e-5
-    cross_entropy(logits, batch[:, 1:].flatten()).mean().backward()
+    cross_entropy(ours.backend, logits, batch[:, 1:].flatten()).mean().backward()
     grads = {name: weight.main_grad.view(shapes[name]) for name, weight in ours.weights.items()}
     assert_gradients_match(spec, grads, theirs)
 

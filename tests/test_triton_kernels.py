@@ -3,41 +3,65 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
-from reftrain.backend.fused import quantizer as triton_kernels
+from reftrain.backend.fused import adamw, layers, quantizer, rows
+from reftrain.backend.fused.backend import TritonBackend
+from reftrain.conformance.twins import CALLS, Inputs
 from reftrain.mxfp8 import E4M3, E5M2
 
+INTERPRETED = """
+from reftrain.backend.fused.backend import TritonBackend
+from reftrain.conformance import test_quantizer, twins
+from reftrain.mxfp8 import E4M3, E5M2
 
-@pytest.mark.parametrize("element", ["E4M3", "E5M2"])
-def test_interpreted_kernels_are_byte_equal_to_torch(element):
+for element in (E4M3, E5M2):
+    test_quantizer.assert_byte_equal_to_torch(TritonBackend(), "cpu", element)
+for name in twins.CALLS:
+    twins.assert_close_to_twin(TritonBackend(), "cpu", name)
+twins.assert_adamw_ignores_its_destination(TritonBackend(), "cpu")
+"""
+
+
+def test_interpreted_kernels_match_their_twins():
     # Triton decides whether to interpret when the kernels are imported, hence the fresh process.
-    program = (
-        "from reftrain.conformance.test_quantizer import *\n"
-        f"assert_byte_equal_to_torch(choose_backend('triton', 'cpu'), 'cpu', {element})"
+    subprocess.run([sys.executable, "-c", INTERPRETED], env={**os.environ, "TRITON_INTERPRET": "1"}, check=True)
+
+
+def compile_instead_of_launching(monkeypatch, capability):
+    """Launches take their usual way through Triton, as far as the machine code."""
+    compiled = []
+    device = SimpleNamespace(
+        get_current_device=lambda: capability,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
-    subprocess.run([sys.executable, "-c", program], env={**os.environ, "TRITON_INTERPRET": "1"}, check=True)
 
+    def launcher(kernel, grid):
+        return lambda *arguments, **options: compiled.append(kernel.run(*arguments, grid=grid, warmup=True, **options))
 
-def compile_for(capability, kernel, pointers, **constants):
-    constants["WIDTH"] = triton_kernels.WIDTH
-    signature = dict(zip(kernel.arg_names, [*pointers, "i32", *["constexpr"] * len(constants)], strict=True))
-    return triton.compile(ASTSource(kernel, signature, constants), target=GPUTarget("cuda", capability, 32))
+    monkeypatch.setattr(type(triton.runtime.driver), "active", device)
+    monkeypatch.setattr(triton.JITFunction, "__getitem__", launcher)
+    for module in (adamw, quantizer):
+        monkeypatch.setattr(module, "has_fp8_instructions", lambda _: True)
+    return compiled
 
 
 @pytest.mark.parametrize("capability", [90, 100])
-@pytest.mark.parametrize(("element", "source"), [(E4M3, "*i32"), (E5M2, "*i16")], ids=["e4m3", "e5m2"])
-def test_kernels_compile_and_keep_subnormals(capability, element, source):
-    shared = {"MANTISSA": element.mantissa_bits, "BIAS": element.bias}
-    quantize, dequantize = triton_kernels.quantize_kernel, triton_kernels.dequantize_kernel
-    compiled = [compile_for(capability, quantize, [source, *["*u8"] * 4], **shared, TOP=element.top_exponent)]
-    for rowwise in (True, False):
-        constants = {"ROWWISE": rowwise, **shared, "HAS_INFINITY": element is E5M2}
-        compiled.append(compile_for(capability, dequantize, ["*u8", "*u8", "*i16"], **constants))
-    for kernel in compiled:
-        assert kernel.asm["cubin"]
-        assert ".ftz" not in kernel.asm["ptx"]
+def test_every_kernel_compiles_and_the_quantizer_keeps_subnormals(monkeypatch, capability):
+    compiled, backend = compile_instead_of_launching(monkeypatch, capability), TritonBackend()
+    for call in CALLS.values():
+        call(backend, Inputs("cpu", torch.bfloat16))
+    for element, dtype in ((E4M3, torch.float32), (E5M2, torch.bfloat16)):
+        for blocks in vars(backend.quantize(torch.zeros(32, 32, dtype=dtype), element)).values():
+            backend.dequantize(blocks)
+
+    defined = {name for module in (adamw, layers, quantizer, rows) for name in vars(module) if name.endswith("_kernel")}
+    assert {kernel.name for kernel in compiled if kernel.asm["cubin"]} == defined
+    assert not [kernel.name for kernel in compiled if "quantize" in kernel.name and ".ftz" in kernel.asm["ptx"]]
+    assert not [kernel.name for kernel in compiled if "adamw" in kernel.name and "fma." in kernel.asm["ptx"]]

@@ -1,11 +1,15 @@
-"""The plain torch backend. The others override what they can do faster."""
+"""The plain torch backend. The others override what they can do faster.
+
+Kernels take contiguous tensors and write into their last arguments. In a product, `sizes` says how many rows of
+the activations each stacked matrix of the weight takes; dense is the one-matrix case.
+"""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from reftrain.backend.plain import matmul, quantizer
+from reftrain.backend.plain import adamw, layers, matmul, quantizer, rows
 from reftrain.mxfp8 import Blocks, Element, Quantized
 
 
@@ -15,6 +19,15 @@ class Backend:
 
     quantize_kernel = staticmethod(quantizer.quantize)
     dequantize_kernel = staticmethod(quantizer.dequantize)
+    rms_norm = staticmethod(layers.rms_norm)
+    rms_norm_grad = staticmethod(layers.rms_norm_grad)
+    rope = staticmethod(layers.rope)
+    swiglu = staticmethod(layers.swiglu)
+    swiglu_grad = staticmethod(layers.swiglu_grad)
+    cross_entropy = staticmethod(layers.cross_entropy)
+    cross_entropy_grad = staticmethod(layers.cross_entropy_grad)
+    take_rows = staticmethod(rows.take_rows)
+    sum_rows = staticmethod(rows.sum_rows)
 
     def quantize_into(self, x: Tensor, out: Quantized) -> None:
         """fp32 input is rounded to bf16 first, so a master and its bf16 weight give the same bytes."""
@@ -33,18 +46,42 @@ class Backend:
             self.dequantize_kernel(blocks.data, blocks.scales, out)
         return out
 
-    def mxfp8_forward(self, x: Blocks, w: Blocks, sizes: Sequence[int]) -> Tensor:
-        """x @ w.T in bf16, from rowwise operands. The i-th stacked matrix of w takes the next sizes[i] rows of x."""
-        y = x.data.new_empty(len(x.data), len(w.data) // len(sizes), dtype=torch.bfloat16)
-        matmul.forward(self.dequantize(x), self.dequantize(w), sizes, y)
+    def cast_into(self, master: Tensor, weights: Tensor | Quantized) -> None:
+        if isinstance(weights, Quantized):
+            self.quantize_into(master, weights)
+        else:
+            weights.copy_(master)
+
+    def adamw(self, shard: adamw.Shard, update: adamw.Update, weights: Tensor | Quantized | None) -> None:
+        """Leaves the gradients zero, and the new masters cast into `weights`."""
+        adamw.adamw(shard, update)
+        if weights is not None:
+            self.cast_into(shard.master, weights)
+
+    def forward(self, x: Tensor, w: Tensor, sizes: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """x @ w.T"""
+        y = x.new_empty(len(x), len(w) // len(sizes), dtype=dtype)
+        matmul.forward(x, w, sizes, y)
         return y
 
-    def mxfp8_input_grad(self, dy: Blocks, w: Blocks, sizes: Sequence[int]) -> Tensor:
-        """dy @ w in bf16, from a rowwise dy and a columnwise w."""
-        dx = dy.data.new_empty(len(dy.data), w.data.shape[1], dtype=torch.bfloat16)
-        matmul.input_grad(self.dequantize(dy), self.dequantize(w), sizes, dx)
+    def input_grad(self, dy: Tensor, w: Tensor, sizes: Sequence[int]) -> Tensor:
+        """dy @ w, in w's dtype."""
+        dx = w.new_empty(len(dy), w.shape[1])
+        matmul.input_grad(dy, w, sizes, dx)
         return dx
 
+    def add_weight_grad(self, dy: Tensor, x: Tensor, sizes: Sequence[int], dw: Tensor) -> None:
+        """dw += dy.T @ x, in fp32."""
+        matmul.add_weight_grad(dy, x, sizes, dw)
+
+    def mxfp8_forward(self, x: Blocks, w: Blocks, sizes: Sequence[int]) -> Tensor:
+        """From rowwise operands, to bf16."""
+        return self.forward(self.dequantize(x), self.dequantize(w), sizes, torch.bfloat16)
+
+    def mxfp8_input_grad(self, dy: Blocks, w: Blocks, sizes: Sequence[int]) -> Tensor:
+        """From a rowwise dy and a columnwise w, to bf16."""
+        return self.input_grad(self.dequantize(dy), self.dequantize(w), sizes)
+
     def mxfp8_add_weight_grad(self, dy: Blocks, x: Blocks, sizes: Sequence[int], dw: Tensor) -> None:
-        """dw += dy.T @ x in fp32, from columnwise operands."""
-        matmul.add_weight_grad(self.dequantize(dy), self.dequantize(x), sizes, dw)
+        """From columnwise operands."""
+        self.add_weight_grad(self.dequantize(dy), self.dequantize(x), sizes, dw)

@@ -10,10 +10,11 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from reftrain.backend.base import Backend
 from reftrain.config.spec import ModelSpec, MoESpec
 from reftrain.model import ops, router
-from reftrain.model.linear import Linear, plain_linear
-from reftrain.model.weight import Weight, embed, rms_norm
+from reftrain.model.linear import Linear, PlainLinear
+from reftrain.model.weight import Weight
 
 # Given grouped heads, torch 2.8's CPU attention keeps a length x length matrix. 2.13's is known not to.
 _CPU_ATTENTION_NEEDS_ALL_HEADS = torch.__version__ < "2.13"
@@ -47,7 +48,8 @@ class GPT:
     spec: ModelSpec
     weights: Mapping[str, Weight]
     expert_bias: Tensor | None  # [layers, experts]
-    linear: Linear
+    backend: Backend
+    linear: Linear  # for what may be quantized
     dispatcher: Dispatcher
     fp32_attention: bool = True  # for CPUs, as with the GEMMs: compute in fp32 and round
 
@@ -56,7 +58,7 @@ class GPT:
         spec, (sequences, length) = self.spec, tokens.shape
         angles = ops.rope_angles(length, spec.rope_dim, spec.rope_base, tokens.device)
         balance_losses, expert_counts = [], []
-        x = embed(self.weights["embedding"], tokens.flatten())
+        x = ops.embed(self.weights["embedding"], tokens.flatten())
         for layer in range(spec.layers):
             x = x + self._attention(x, f"layers.{layer}.attention", sequences, angles)
             name = f"layers.{layer}.mlp"
@@ -72,18 +74,18 @@ class GPT:
                 balance_losses.append(router.balance_loss(logits, sequences, moe))
             route = self.dispatcher(experts)
             x = x + route.combine(self._mlp(*route.dispatch(normed, weights), name, route.sizes))
-        logits = plain_linear(self._norm(x, "final_norm"), self.weights["head"], [len(x)])
+        logits = PlainLinear(self.backend)(self._norm(x, "final_norm"), self.weights["head"], [len(x)])
         return Output(logits, balance_losses, expert_counts)
 
     def _norm(self, x: Tensor, name: str) -> Tensor:
-        return rms_norm(x, self.weights[name], self.spec.norm_eps)
+        return ops.rms_norm(self.backend, x, self.weights[name], self.spec.norm_eps)
 
     def _router_logits(self, x: Tensor, name: str, moe: MoESpec) -> Tensor:
         dtype = torch.float32 if moe.fp32_router else x.dtype
-        return plain_linear(x, self.weights[f"{name}.router"], [len(x)], dtype)
+        return PlainLinear(self.backend, dtype)(x, self.weights[f"{name}.router"], [len(x)])
 
     def _mlp(self, x: Tensor, row_weights: Tensor, name: str, sizes: Sequence[int]) -> Tensor:
-        hidden = ops.swiglu(self.linear(x, self.weights[f"{name}.fc1"], sizes), row_weights)
+        hidden = ops.swiglu(self.backend, self.linear(x, self.weights[f"{name}.fc1"], sizes), row_weights)
         return self.linear(hidden, self.weights[f"{name}.fc2"], sizes)
 
     def _attention(self, x: Tensor, name: str, sequences: int, angles: tuple[Tensor, Tensor]) -> Tensor:
@@ -94,7 +96,7 @@ class GPT:
         q, k, v = (part.flatten(2, 3) for part in by_group.split([spec.heads // spec.kv_groups, 1, 1], dim=3))
         if spec.qk_norm:
             q, k = self._norm(q, f"{name}.q_norm"), self._norm(k, f"{name}.k_norm")
-        q, k = ops.rope(q, *angles), ops.rope(k, *angles)
+        q, k = ops.rope(self.backend, q, *angles), ops.rope(self.backend, k, *angles)
         q, k, v = (part.transpose(1, 2).to(torch.float32 if self.fp32_attention else x.dtype) for part in (q, k, v))
         if not x.is_cuda and _CPU_ATTENTION_NEEDS_ALL_HEADS:
             k, v = (part.repeat_interleave(spec.heads // spec.kv_groups, dim=1) for part in (k, v))

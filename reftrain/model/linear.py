@@ -1,12 +1,13 @@
 """The linear layer that the model is handed, and its unquantized form."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from reftrain.backend.plain import matmul
+from reftrain.backend.base import Backend
 from reftrain.model.weight import Weight
 
 
@@ -15,26 +16,26 @@ class Linear(Protocol):
         """x @ weight.T, where the i-th stacked matrix takes the next sizes[i] rows of x."""
 
 
-class _PlainLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Weight, sizes: Sequence[int], dtype: torch.dtype) -> Tensor:
-        ctx.weight, ctx.sizes = weight, sizes
-        ctx.save_for_backward(x)
-        w = weight.values()
-        y = x.new_empty(len(x), len(w) // len(sizes), dtype=dtype)
-        matmul.forward(x, w, sizes, y)
+@dataclass(frozen=True)
+class PlainLinear:
+    backend: Backend
+    dtype: torch.dtype | None = None  # of the result, if not that of x
+
+    def __call__(self, x: Tensor, weight: Weight, sizes: Sequence[int]) -> Tensor:
+        y: Tensor = _Product.apply(x.contiguous(), weight, sizes, self)
         return y
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Weight, sizes: Sequence[int], layer: PlainLinear) -> Tensor:
+        ctx.weight, ctx.sizes, ctx.backend = weight, sizes, layer.backend
+        ctx.save_for_backward(x)
+        return layer.backend.forward(x, weight.values(), sizes, layer.dtype or x.dtype)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None, None]:
-        (x,) = ctx.saved_tensors
-        matmul.add_weight_grad(dy, x, ctx.sizes, ctx.weight.main_grad)
-        ctx.weight.grad_done()
-        dx = x.new_empty(x.shape)
-        matmul.input_grad(dy, ctx.weight.values(), ctx.sizes, dx)
-        return dx, None, None, None
-
-
-def plain_linear(x: Tensor, weight: Weight, sizes: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-    y: Tensor = _PlainLinear.apply(x, weight, sizes, dtype or x.dtype)
-    return y
+        (x,), weight, dy = ctx.saved_tensors, ctx.weight, dy.contiguous()
+        ctx.backend.add_weight_grad(dy, x, ctx.sizes, weight.main_grad)
+        weight.grad_done()
+        return ctx.backend.input_grad(dy, weight.values(), ctx.sizes), None, None, None

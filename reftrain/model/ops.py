@@ -1,69 +1,100 @@
-"""Elementwise steps. They compute in fp32, round once, and keep only their inputs for the backward pass."""
+"""The steps between the products. Each keeps little more than its input for the backward pass."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from reftrain.backend.plain.operator import row_sections
+from reftrain.backend.base import Backend
+from reftrain.model.weight import Weight
 
-# fp32 temporaries are made for this many elements at a time, never for a whole batch.
-_ELEMENTS_AT_ONCE = 1 << 24
+
+class _Embed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, weight: Weight, tokens: Tensor) -> Tensor:
+        ctx.weight = weight
+        ctx.save_for_backward(tokens)
+        return weight.values()[tokens]
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[None, None, None]:
+        ctx.weight.main_grad.index_add_(0, *ctx.saved_tensors, dy.float())
+        ctx.weight.grad_done()
+        return None, None, None
+
+
+def embed(weight: Weight, tokens: Tensor) -> Tensor:
+    # Autograd records a function only if one of its inputs wants a gradient.
+    rows: Tensor = _Embed.apply(torch.empty(0, requires_grad=True), weight, tokens)
+    return rows
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backend: Backend, x: Tensor, weight: Weight, eps: float) -> Tensor:
+        y, inverse_rms = torch.empty_like(x), x.new_empty(len(x), 1, dtype=torch.float32)
+        backend.rms_norm(x, weight.values().view(-1), eps, y, inverse_rms)
+        ctx.backend, ctx.weight = backend, weight
+        ctx.save_for_backward(x, inverse_rms)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[None, Tensor, None, None]:
+        (x, inverse_rms), weight = ctx.saved_tensors, ctx.weight
+        dx, gain = torch.empty_like(x), weight.values().view(-1)
+        ctx.backend.rms_norm_grad(dy.contiguous(), x, gain, inverse_rms, dx, weight.main_grad.view(-1))
+        weight.grad_done()
+        return None, dx, None, None
+
+
+def rms_norm(backend: Backend, x: Tensor, weight: Weight, eps: float) -> Tensor:
+    """Over the last axis."""
+    y: Tensor = _RMSNorm.apply(backend, x.contiguous().flatten(0, -2), weight, eps)
+    return y.view(x.shape)
 
 
 class _SwiGLU(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, row_weights: Tensor) -> Tensor:
+    def forward(ctx: Any, backend: Backend, x: Tensor, row_weights: Tensor) -> Tensor:
+        y = x.new_empty(len(x), x.shape[1] // 2)
+        backend.swiglu(x, row_weights, y)
+        ctx.backend = backend
         ctx.save_for_backward(x, row_weights)
-        out = x.new_empty(len(x), x.shape[1] // 2)
-        for rows in row_sections(x, _ELEMENTS_AT_ONCE):
-            gate, up = x[rows].float().chunk(2, dim=1)
-            out[rows] = torch.nn.functional.silu(gate).mul_(up).mul_(row_weights[rows])
-        return out
+        return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, dy: Tensor) -> tuple[None, Tensor, Tensor]:
         x, row_weights = ctx.saved_tensors
         dx, d_weights = torch.empty_like(x), torch.empty_like(row_weights)
-        d_gate, d_up = dx.chunk(2, dim=1)
-        for rows in row_sections(x, _ELEMENTS_AT_ONCE):
-            gate, up = x[rows].float().chunk(2, dim=1)
-            through_silu = torch.nn.functional.silu(gate).mul_(dy[rows])
-            d_weights[rows] = (through_silu * up).sum(1, keepdim=True)
-            d_up[rows] = through_silu.mul_(row_weights[rows])
-            d_gate[rows] = torch.ops.aten.silu_backward((up * dy[rows]).mul_(row_weights[rows]), gate)
-        return dx, d_weights
+        ctx.backend.swiglu_grad(dy.contiguous(), x, row_weights, dx, d_weights)
+        return None, dx, d_weights
 
 
-def swiglu(x: Tensor, row_weights: Tensor) -> Tensor:
+def swiglu(backend: Backend, x: Tensor, row_weights: Tensor) -> Tensor:
     """SiLU(first half) x second half x one weight a row. Routing weights enter here, before fc2."""
-    y: Tensor = _SwiGLU.apply(x, row_weights)
+    y: Tensor = _SwiGLU.apply(backend, x.contiguous(), row_weights.contiguous())
     return y
 
 
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, labels: Tensor) -> Tensor:
-        ctx.save_for_backward(logits, labels)
-        parts = [
-            torch.nn.functional.cross_entropy(logits[rows].float(), labels[rows], reduction="none")
-            for rows in row_sections(logits, _ELEMENTS_AT_ONCE)
-        ]
-        return torch.cat(parts)
+    def forward(ctx: Any, backend: Backend, logits: Tensor, labels: Tensor) -> Tensor:
+        losses, log_sums = (logits.new_empty(len(logits), dtype=torch.float32) for _ in range(2))
+        backend.cross_entropy(logits, labels, losses, log_sums)
+        ctx.backend = backend
+        ctx.save_for_backward(labels, log_sums, logits)
+        return losses
 
     @staticmethod
-    def backward(ctx: Any, d_losses: Tensor) -> tuple[Tensor, None]:
-        logits, labels = ctx.saved_tensors
-        for rows in row_sections(logits, _ELEMENTS_AT_ONCE):
-            odds = logits[rows].softmax(1, dtype=torch.float32)
-            odds[torch.arange(len(odds), device=odds.device), labels[rows]] -= 1
-            logits[rows] = odds.mul_(d_losses[rows, None])
-        return logits, None
+    def backward(ctx: Any, d_losses: Tensor) -> tuple[None, Tensor, None]:
+        labels, log_sums, logits = ctx.saved_tensors
+        ctx.backend.cross_entropy_grad(d_losses.contiguous(), labels, log_sums, logits)
+        return None, logits, None
 
 
-def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+def cross_entropy(backend: Backend, logits: Tensor, labels: Tensor) -> Tensor:
     """One loss a token. The backward pass overwrites `logits` with their gradient."""
-    losses: Tensor = _CrossEntropy.apply(logits, labels)
+    losses: Tensor = _CrossEntropy.apply(backend, logits.contiguous(), labels.contiguous())
     return losses
 
 
@@ -74,8 +105,21 @@ def rope_angles(length: int, dim: int, base: float, device: torch.device) -> tup
     return angles.cos(), angles.sin()
 
 
-def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+class _Rope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backend: Backend, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        backend.rope(x, cos, sin, 1.0, y := torch.empty_like(x))
+        ctx.backend = backend
+        ctx.save_for_backward(cos, sin)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[None, Tensor, None, None]:
+        ctx.backend.rope(dy.contiguous(), *ctx.saved_tensors, -1.0, dx := dy.new_empty(dy.shape))
+        return None, dx, None, None
+
+
+def rope(backend: Backend, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn element i with element i + dim / 2 of each head of [batch, length, heads, head_dim]."""
-    half = cos.shape[-1]
-    first, second, unturned = x.float().split([half, half, x.shape[-1] - 2 * half], dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, unturned], dim=-1).to(x.dtype)
+    y: Tensor = _Rope.apply(backend, x.contiguous(), cos, sin)
+    return y

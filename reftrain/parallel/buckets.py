@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from reftrain.backend.base import Backend
+from reftrain.backend.plain.adamw import Shard, Update
 from reftrain.config.spec import Spec
 from reftrain.model.parameters import parameters
 from reftrain.mxfp8 import Quantized
@@ -21,7 +22,7 @@ class Bucket:
     """Owns a bucket's fp32 gradients, and this rank's shard of its masters and moments."""
 
     def __init__(self, layout: BucketLayout, spec: Spec, world: World, backend: Backend) -> None:
-        self.layout = layout
+        self.layout, self._backend = layout, backend
         self._group = world.expert_replicas if layout.kind.is_expert else world.everyone
         self.grads = torch.zeros(layout.shape, dtype=torch.float32, device=world.device)
         self.grad_shard = self.grads[layout.shard]
@@ -41,7 +42,7 @@ class Bucket:
             case "reuse":
                 return StagedGather(layout, group, backend, self.grads)
             case "on":
-                return DirectGather(layout, group, backend, device)
+                return DirectGather(layout, group, device)
 
     def held(self) -> dict[Owner, Sequence[Tensor]]:
         moments = self.exp_avg, self.exp_avg_sq
@@ -61,6 +62,18 @@ class Bucket:
         """Afterwards `grad_shard` holds the sum over ranks."""
         (self._reduction or self._group.reduce_scatter(self.grads, self.layout.cuts)).wait()
         self._awaited = self._reduction = None
+
+    def update(self, update: Update) -> None:
+        """Leaves the gradients zero, and the new weights ready to be gathered."""
+        shard, later = Shard(self.master, self.grad_shard, self.exp_avg, self.exp_avg_sq), self.gather.borrows_gradients
+        self._backend.adamw(shard, update, None if later else self.gather.outbox)
+        for others in (self.grads[: self.layout.shard.start], self.grads[self.layout.shard.stop :]):
+            others.zero_()
+        if later:
+            self.fill_outbox()
+
+    def fill_outbox(self) -> None:
+        self._backend.cast_into(self.master, self.gather.outbox)
 
 
 @dataclass(frozen=True)

@@ -23,13 +23,16 @@ from reftrain.record import Owner
 
 
 class Gather(ABC):
+    outbox: Tensor | Quantized  # this rank's rows of the buffer that is gathered
+    borrows_gradients = False  # if so, the outbox may be written only while they are zero and not in use
+
     def __init__(self, layout: BucketLayout, group: Group) -> None:
         self._layout, self._group = layout, group
         self._transfer: Transfer | None = None
 
-    def start(self, master: Tensor) -> None:
-        """Begin sending this rank's shard. The bucket's gradients must be zero, and not in use."""
-        self._transfer = self._send(master)
+    def start(self) -> None:
+        """Begin sending what is in the outbox."""
+        self._transfer = self._send()
 
     def finish(self) -> None:
         """Make the weights current. Does nothing if they already are."""
@@ -49,14 +52,10 @@ class Gather(ABC):
         """The tensors that this object keeps alive."""
 
     @abstractmethod
-    def _send(self, master: Tensor) -> Transfer: ...
+    def _send(self) -> Transfer: ...
 
     def _received(self) -> None:  # noqa: B027
         """Whatever is left to do once every shard has arrived."""
-
-    def _send_through(self, buffer: Tensor, master: Tensor) -> Transfer:
-        buffer[self._layout.shard] = master
-        return self._group.all_gather(buffer, self._layout.cuts)
 
 
 class PlainGather(Gather):
@@ -65,9 +64,10 @@ class PlainGather(Gather):
     def __init__(self, layout: BucketLayout, group: Group, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(layout, group)
         self._values = torch.empty(layout.shape, dtype=dtype, device=device)
+        self.outbox = self._values[layout.shard]
 
-    def _send(self, master: Tensor) -> Transfer:
-        return self._send_through(self._values, master)
+    def _send(self) -> Transfer:
+        return self._group.all_gather(self._values, self._layout.cuts)
 
     def values(self) -> Tensor:
         self.finish()
@@ -101,9 +101,8 @@ class CachedGather(PlainGather):
 
 
 class _QuantizedGather(Gather):
-    def __init__(self, layout: BucketLayout, group: Group, backend: Backend, device: torch.device) -> None:
+    def __init__(self, layout: BucketLayout, group: Group, device: torch.device) -> None:
         super().__init__(layout, group)
-        self._backend = backend
         self._weights = Quantized.empty(*layout.shape, E4M3, device)
 
     def quantized(self) -> Quantized:
@@ -118,15 +117,19 @@ class StagedGather(_QuantizedGather):
     """Gather with reuse: bf16 passes through the gradient buffer, and every rank quantizes all of it.
 
     The staging area is the first half of this bucket's own gradients, so no other bucket can touch it. It
-    is borrowed from `start` to `finish`, which the forward pass reaches before any gradient is written.
+    is borrowed from the update to `finish`, which the forward pass reaches before any gradient is written.
     """
 
-    def __init__(self, layout: BucketLayout, group: Group, backend: Backend, grads: Tensor) -> None:
-        super().__init__(layout, group, backend, grads.device)
-        self._staging = grads.view(-1).view(torch.bfloat16)[: grads.numel()].view(layout.shape)
+    borrows_gradients = True
 
-    def _send(self, master: Tensor) -> Transfer:
-        return self._send_through(self._staging, master)
+    def __init__(self, layout: BucketLayout, group: Group, backend: Backend, grads: Tensor) -> None:
+        super().__init__(layout, group, grads.device)
+        self._backend = backend
+        self._staging = grads.view(-1).view(torch.bfloat16)[: grads.numel()].view(layout.shape)
+        self.outbox = self._staging[layout.shard]
+
+    def _send(self) -> Transfer:
+        return self._group.all_gather(self._staging, self._layout.cuts)
 
     def _received(self) -> None:
         self._backend.quantize_into(self._staging, self._weights)
@@ -136,8 +139,11 @@ class StagedGather(_QuantizedGather):
 class DirectGather(_QuantizedGather):
     """Gather alone: each owner quantizes its own bands, and the bytes land where the GEMMs read them."""
 
-    def _send(self, master: Tensor) -> Transfer:
-        self._backend.quantize_into(master, self._weights[self._layout.shard])
+    def __init__(self, layout: BucketLayout, group: Group, device: torch.device) -> None:
+        super().__init__(layout, group, device)
+        self.outbox = self._weights[layout.shard]
+
+    def _send(self) -> Transfer:
         bands = [cut // BLOCK for cut in self._layout.cuts]
         # With one row a band, data and scales share their cuts. Gloo cannot carry an FP8 dtype.
         buffers = (tensor.view(torch.uint8).view(bands[-1], -1) for tensor in self._weights.tensors())

@@ -1,4 +1,4 @@
-"""Clipping and AdamW on one rank's shards, with no temporary the size of a shard."""
+"""Clipping and AdamW on one rank's shards."""
 
 import math
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from reftrain.backend.plain.adamw import Update
 from reftrain.config.spec import OptimizerSpec
 from reftrain.parallel.buckets import Bucket
 
@@ -18,13 +19,14 @@ def squared_norm(buckets: Sequence[Bucket]) -> Tensor:
 
 
 def adamw(bucket: Bucket, settings: OptimizerSpec, lr: float, step: int, grad_norm: float) -> None:
-    """`step` counts from 1. The gradients are used as scratch space, and left as garbage."""
-    grad = bucket.grad_shard
-    if settings.clip and (shrink := settings.clip / (grad_norm + 1e-6)) < 1:
-        grad.mul_(shrink)
-    bucket.exp_avg.lerp_(grad, 1 - settings.beta1)
-    bucket.exp_avg_sq.mul_(settings.beta2).addcmul_(grad, grad, value=1 - settings.beta2)
-    spread = torch.sqrt(bucket.exp_avg_sq, out=grad).div_(math.sqrt(1 - settings.beta2**step)).add_(settings.eps)
-    if not bucket.layout.kind.is_vector:
-        bucket.master.mul_(1 - lr * settings.weight_decay)
-    bucket.master.addcdiv_(bucket.exp_avg, spread, value=-lr / (1 - settings.beta1**step))
+    """`step` counts from 1."""
+    update = Update(
+        shrink=min(1.0, settings.clip / (grad_norm + 1e-6)) if settings.clip else 1.0,
+        mean_rate=1 - settings.beta1,
+        square_rate=1 - settings.beta2,
+        spread_correction=math.sqrt(1 - settings.beta2**step),
+        eps=settings.eps,
+        keep=1.0 if bucket.layout.kind.is_vector else 1 - lr * settings.weight_decay,
+        step_size=lr / (1 - settings.beta1**step),
+    )
+    bucket.update(update)

@@ -15,7 +15,7 @@ from reftrain.config.spec import BLOCK, Spec
 from reftrain.data.samples import Samples, split_corpus
 from reftrain.errors import RunError
 from reftrain.model.gpt import GPT, Output
-from reftrain.model.linear import plain_linear
+from reftrain.model.linear import PlainLinear
 from reftrain.model.mxfp8_linear import MXFP8Linear
 from reftrain.model.ops import cross_entropy
 from reftrain.model.router import update_bias
@@ -40,7 +40,7 @@ class Trainer:
             self._build()
             if resume is None:
                 self._fill_masters()
-                self._publish_weights(overlap=False)
+                self._publish_masters()
         if resume is not None:
             with self._phase("load"):
                 self._load(resume)
@@ -68,9 +68,11 @@ class Trainer:
             spec.model,
             weights_of(self.buckets),
             self.expert_bias,
-            linear=MXFP8Linear(self.backend, grad_element) if precision.fp8 else plain_linear,
+            self.backend,
+            linear=MXFP8Linear(self.backend, grad_element) if precision.fp8 else PlainLinear(self.backend),
             dispatcher=partial(
                 AllToAllRoute,
+                backend=self.backend,
                 group=world.expert_peers,
                 count=moe.experts if moe else 0,
                 pad_sent=BLOCK if precision.pad_routing else 1,
@@ -96,13 +98,17 @@ class Trainer:
         pieces = state_pieces(self.buckets, self.expert_bias, moments=resume.moments)
         checkpoint.load(resume.folder, self._reader(resume), pieces)
         self.progress, self.schedule = replace(resume.progress), resume.schedule
-        self._publish_weights(overlap=False)
+        self._publish_masters()
 
-    def _publish_weights(self, *, overlap: bool) -> None:
+    def _publish_masters(self) -> None:
+        for bucket in self.buckets:
+            bucket.fill_outbox()
+        self._gather_weights(overlap=False)
+
+    def _gather_weights(self, *, overlap: bool) -> None:
         """With overlap, each gather is awaited where the next forward pass first reads its bucket."""
         for bucket in self.buckets:
-            bucket.grads.zero_()
-            bucket.gather.start(bucket.master)
+            bucket.gather.start()
             if not overlap:
                 bucket.gather.finish()
 
@@ -144,15 +150,17 @@ class Trainer:
 
     def _microbatches(self, part: str, first: int) -> Iterator[Tensor]:
         """This rank's share of the global batch that starts at sample `first`. Ranks take turns."""
-        size, everyone = self.spec.data.micro_batch, self.world.everyone
+        size, everyone, device = self.spec.data.micro_batch, self.world.everyone, self.world.device
         for start in range(everyone.rank * size, self.spec.data.global_batch, everyone.size * size):
-            yield torch.tensor(self._samples[part].batch(first + start, size), device=self.world.device)
+            batch = torch.tensor(self._samples[part].batch(first + start, size))
+            # From pinned memory, so that the host need not wait for the last update to end.
+            yield batch.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else batch
 
     def _forward(self, batch: Tensor) -> tuple[Tensor, Output]:
         for listener in self._listeners:
             listener.forward_started(self, batch)
         output = self.model(batch[:, :-1])
-        return cross_entropy(output.logits, batch[:, 1:].flatten()).mean(), output
+        return cross_entropy(self.backend, output.logits, batch[:, 1:].flatten()).mean(), output
 
     def _step(self) -> Step:
         spec, progress, moe = self.spec, self.progress, self.spec.model.moe
@@ -189,7 +197,7 @@ class Trainer:
             optimizer.adamw(bucket, spec.optimizer, rate, progress.optimizer_steps, grad_norm)
         if moe and moe.bias_rate and counts is not None and self.expert_bias is not None:
             update_bias(self.expert_bias, self.world.everyone.sum(counts), moe.bias_rate)
-        self._publish_weights(overlap=spec.parallel.overlap_gather)
+        self._gather_weights(overlap=spec.parallel.overlap_gather)
         return Step(
             iteration=progress.iteration,
             consumed_samples=progress.consumed_samples,

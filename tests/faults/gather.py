@@ -33,7 +33,9 @@ def staging_is_not_cleared():
 def gather_again(bucket, shard=None):
     gather = bucket.gather
     gather.finish()
-    gather.start(gather._staging[bucket.layout.shard] if shard is None else shard)
+    if shard is not None:
+        gather.outbox.copy_(shard)
+    gather.start()
     gather.finish()
 
 
@@ -106,20 +108,20 @@ def step_after_evaluation_skips_its_gather():
         return evaluate(trainer, *rest)
 
     @around(Gather, "start")
-    def _(start, gather, master):
+    def _(start, gather):
         if gather in believed_gathered:
             believed_gathered.remove(gather)
-            gather._staging[gather._layout.shard] = master
         else:
-            start(gather, master)
+            start(gather)
 
 
 def freeze_after_first_gather(buckets):
     for bucket in buckets:
 
-        def once(master, gather=bucket.gather):
-            gather.start = lambda master: None
-            Gather.start(gather, master)
+        def once(bucket=bucket, gather=bucket.gather):
+            gather.start = bucket.fill_outbox = lambda: None
+            gather.outbox = None
+            Gather.start(gather)
 
         bucket.gather.start = once
 

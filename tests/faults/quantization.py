@@ -4,7 +4,7 @@ import torch
 
 from reftrain.backend.plain import quantizer
 from reftrain.model.gpt import GPT
-from reftrain.model.linear import plain_linear
+from reftrain.model.linear import PlainLinear
 from reftrain.mxfp8 import E4M3
 from reftrain.parallel.buckets import Bucket
 from reftrain.parallel.gather import CachedGather, PlainGather
@@ -69,4 +69,4 @@ def experts_are_never_quantized():
 
     @around(GPT, "_mlp")
     def _(mlp, model, *rest):
-        return mlp(replace(model, linear=plain_linear), *rest)
+        return mlp(replace(model, linear=PlainLinear(model.backend)), *rest)

@@ -1,75 +1,69 @@
-"""The quantizer in Triton, byte-equal to `torch_kernels`.
-
-Conversions are done on the bits, not by FP8 instructions. So the kernels need no particular GPU, and
-Triton's interpreter can check them on a CPU.
-"""
+"""The quantizer, byte-equal to its twin. Each program takes a tile that is one band of 32 rows high."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from reftrain.backend.fused.floats import from_bf16, from_fp8, has_fp8_instructions, power_of_two, to_bf16, to_fp8
 from reftrain.config.spec import BLOCK
-from reftrain.mxfp8 import E5M2, ELEMENTS, Blocks
+from reftrain.mxfp8 import Blocks
 
-# Each program takes one band of 32 rows, this many columns wide.
-WIDTH = 128
-
-
-@triton.jit
-def _as_float(bits: tl.tensor) -> tl.tensor:
-    return bits.to(tl.float32, bitcast=True)
+QUANTIZE_TILE = {"WIDTH": 256, "num_warps": 8}
+DEQUANTIZE_TILE = {"WIDTH": 128, "num_warps": 4}
 
 
-@triton.jit
-def _round_to_bf16(bits: tl.tensor) -> tl.tensor:
-    """fp32 bits to the fp32 bits of the nearest bf16, ties to even."""
-    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000
-    return tl.where((bits & 0x7FFFFFFF) > 0x7F800000, 0x7FC00000, rounded)
+def tiles(matrix: Tensor, width: int) -> tuple[int]:
+    return (len(matrix) // BLOCK * triton.cdiv(matrix.shape[1], width),)
 
 
 @triton.jit
-def _power_of_two(scales: tl.tensor) -> tl.tensor:
-    return _as_float(tl.where((scales == 0) | (scales == 255), (scales << 23) | (1 << 22), scales << 23))
+def _place(columns: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """This tile's band, and its rows, blocks and columns along the axes [row, block, column in block]."""
+    across = tl.cdiv(columns, WIDTH)
+    band = (tl.program_id(0) // across).to(tl.int64)
+    block = (tl.program_id(0) % across * (WIDTH // 32) + tl.arange(0, WIDTH // 32))[None, :, None]
+    return band, band * 32 + tl.arange(0, 32)[:, None, None], block, block * 32 + tl.arange(0, 32)[None, None, :]
 
 
 @triton.jit
-def _scale_of(amax_bits: tl.tensor, TOP: tl.constexpr) -> tl.tensor:
+def tile_offsets(columns: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """And which of them lie inside the matrix."""
+    _, row, _, column = _place(columns, WIDTH)
+    return row * columns + column, column < columns
+
+
+@triton.jit
+def _scale_offsets(columns: tl.tensor, ROWWISE: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    band, row, block, column = _place(columns, WIDTH)
+    if ROWWISE:
+        offsets, inside = row * (columns // 32) + block, block < columns // 32
+    else:
+        offsets, inside = band * columns + column, column < columns
+    return offsets, inside
+
+
+@triton.jit
+def store_blocks(
+    values: tl.tensor,
+    data: tl.tensor,
+    scales: tl.tensor,
+    columns: tl.tensor,
+    ROWWISE: tl.constexpr,
+    E5M2: tl.constexpr,
+    NATIVE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """One orientation of this program's tile."""
+    sizes = tl.where(values == values, tl.abs(values), 0.0)  # a NaN is left out
+    bits = tl.max(sizes, 2 if ROWWISE else 0, keep_dims=True).to(tl.int32, bitcast=True)
     # Adding 0x1FFFFF carries into the exponent exactly when the mantissa is above that of 1.75.
-    scales = tl.maximum(((amax_bits + 0x1FFFFF) >> 23) - TOP, 0)
-    return tl.where(amax_bits == 0x7F800000, 254, scales)
-
-
-@triton.jit
-def _encode(
-    magnitude: tl.tensor, scales: tl.tensor, MANTISSA: tl.constexpr, BIAS: tl.constexpr, TOP: tl.constexpr
-) -> tl.tensor:
-    """The seven low bits of the nearest FP8 value, ties to even, saturating."""
-    scaled = tl.minimum(_as_float(magnitude) * _power_of_two(254 - scales), 1.75 * (1 << TOP))
-    bits = scaled.to(tl.int32, bitcast=True)
-    DROP: tl.constexpr = 23 - MANTISSA
-    normal = ((bits + ((1 << (DROP - 1)) - 1) + ((bits >> DROP) & 1)) >> DROP) - ((127 - BIAS) << MANTISSA)
-    # Adding a number whose last place is FP8's smallest step lets the adder round the subnormals.
-    SHIFTER: tl.constexpr = 24 - BIAS - MANTISSA
-    subnormal = (scaled + 1.0 * (1 << SHIFTER)).to(tl.int32, bitcast=True) - ((127 + SHIFTER) << 23)
-    return tl.where(bits < ((128 - BIAS) << 23), subnormal, normal)
-
-
-@triton.jit
-def _tile(columns: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's offsets, as [row, block, column in block], their mask, and its column scales' offsets."""
-    band = tl.program_id(0).to(tl.int64)
-    block = tl.program_id(1) * (WIDTH // 32) + tl.arange(0, WIDTH // 32)
-    column = block[None, :, None] * 32 + tl.arange(0, 32)[None, None, :]
-    row = band * 32 + tl.arange(0, 32)[:, None, None]
-    return row * columns + column, column < columns, band * columns + column
-
-
-@triton.jit
-def _row_scale_offsets(columns: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    block = (tl.program_id(1) * (WIDTH // 32) + tl.arange(0, WIDTH // 32))[None, :, None]
-    row = tl.program_id(0).to(tl.int64) * 32 + tl.arange(0, 32)[:, None, None]
-    return row * (columns // 32) + block, block < columns // 32
+    scale = tl.maximum(((bits + 0x1FFFFF) >> 23) - (15 if E5M2 else 8), 0)
+    scale = tl.where(bits == 0x7F800000, 254, scale)
+    offsets, inside = _scale_offsets(columns, ROWWISE, WIDTH)
+    tl.store(scales + offsets, scale.to(tl.uint8), inside)
+    offsets, inside = tile_offsets(columns, WIDTH)
+    tl.store(data + offsets, to_fp8(values * power_of_two(254 - scale), E5M2, NATIVE), inside)
 
 
 @triton.jit
@@ -80,28 +74,15 @@ def quantize_kernel(
     column_data: tl.tensor,
     column_scales: tl.tensor,
     columns: tl.tensor,
-    MANTISSA: tl.constexpr,
-    BIAS: tl.constexpr,
-    TOP: tl.constexpr,
+    E5M2: tl.constexpr,
+    NATIVE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    offsets, inside, column_scale_offsets = _tile(columns, WIDTH)
-    bits = tl.load(x + offsets, inside, other=0)
-    bits = _round_to_bf16(bits) if bits.dtype == tl.int32 else bits.to(tl.int32) << 16
-    magnitude = bits & 0x7FFFFFFF
-    is_nan = magnitude > 0x7F800000
-    magnitude = tl.where(is_nan, 0, magnitude)
-    rest = tl.where(is_nan, 0x7F, (bits >> 24) & 0x80)  # the sign, or all of a NaN
-
-    scales = _scale_of(tl.max(magnitude, 2, keep_dims=True), TOP)
-    row_scale_offsets, block_inside = _row_scale_offsets(columns, WIDTH)
-    tl.store(row_scales + row_scale_offsets, scales.to(tl.uint8), block_inside)
-    tl.store(row_data + offsets, (_encode(magnitude, scales, MANTISSA, BIAS, TOP) | rest).to(tl.uint8), inside)
-
-    scales = _scale_of(tl.max(magnitude, 0, keep_dims=True), TOP)
-    tl.store(column_scales + column_scale_offsets, scales.to(tl.uint8), inside)
-    codes = _encode(magnitude, scales, MANTISSA, BIAS, TOP) | rest
-    tl.store(column_data + offsets, codes.to(tl.uint8), inside)
+    offsets, inside = tile_offsets(columns, WIDTH)
+    values = tl.load(x + offsets, inside)
+    values = from_bf16(to_bf16(values, NATIVE) if values.dtype == tl.float32 else values)
+    store_blocks(values, row_data, row_scales, columns, True, E5M2, NATIVE, WIDTH)
+    store_blocks(values, column_data, column_scales, columns, False, E5M2, NATIVE, WIDTH)
 
 
 @triton.jit
@@ -111,42 +92,24 @@ def dequantize_kernel(
     out: tl.tensor,
     columns: tl.tensor,
     ROWWISE: tl.constexpr,
-    MANTISSA: tl.constexpr,
-    BIAS: tl.constexpr,
-    HAS_INFINITY: tl.constexpr,
+    E5M2: tl.constexpr,
+    NATIVE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    offsets, inside, scale_offsets = _tile(columns, WIDTH)
-    scale_inside = inside
-    if ROWWISE:
-        scale_offsets, scale_inside = _row_scale_offsets(columns, WIDTH)
-    codes = tl.load(data + offsets, inside, other=0).to(tl.int32)
-    magnitude = codes & 0x7F
-    # With its fields moved into an fp32, a code is right but for the exponent's bias, subnormals included.
-    rebias = _as_float(tl.full((1, 1, 1), (254 - BIAS) << 23, tl.int32))
-    values = _as_float(magnitude << (23 - MANTISSA)) * rebias
-    if HAS_INFINITY:
-        values = tl.where(magnitude >= 0x7C, _as_float(0x7F800000 | ((magnitude & 3) << 21)), values)
-    else:
-        values = tl.where(magnitude == 0x7F, _as_float(0x7FC00000 | magnitude), values)
-    values *= _power_of_two(tl.load(scales + scale_offsets, scale_inside, other=0).to(tl.int32))
-    bits = _round_to_bf16(values.to(tl.int32, bitcast=True)) | ((codes & 0x80) << 24)
-    tl.store(out + offsets, (bits >> 16).to(tl.int16), inside)
-
-
-def _grid(matrix: Tensor) -> tuple[int, int]:
-    return matrix.shape[0] // BLOCK, triton.cdiv(matrix.shape[1], WIDTH)
+    offsets, inside = _scale_offsets(columns, ROWWISE, WIDTH)
+    scale = power_of_two(tl.load(scales + offsets, inside).to(tl.int32))
+    offsets, inside = tile_offsets(columns, WIDTH)
+    values = from_fp8(tl.load(data + offsets, inside), E5M2, NATIVE) * scale
+    tl.store(out + offsets, to_bf16(values, NATIVE), inside)
 
 
 def quantize(x: Tensor, rows: Tensor, row_scales: Tensor, columns: Tensor, column_scales: Tensor) -> None:
-    element = ELEMENTS[rows.dtype]
-    bits = x.contiguous().view({torch.bfloat16: torch.int16, torch.float32: torch.int32}[x.dtype])
     outputs = rows.view(torch.uint8), row_scales, columns.view(torch.uint8), column_scales
-    constants = element.mantissa_bits, element.bias, element.top_exponent, WIDTH
-    quantize_kernel[_grid(x)](bits, *outputs, x.shape[1], *constants)
+    formats = rows.dtype == torch.float8_e5m2, has_fp8_instructions(x.device)
+    quantize_kernel[tiles(x, QUANTIZE_TILE["WIDTH"])](x.contiguous(), *outputs, x.shape[1], *formats, **QUANTIZE_TILE)
 
 
 def dequantize(data: Tensor, scales: Tensor, out: Tensor) -> None:
-    element = ELEMENTS[data.dtype]
-    constants = Blocks(data, scales).rowwise, element.mantissa_bits, element.bias, element is E5M2, WIDTH
-    dequantize_kernel[_grid(data)](data.view(torch.uint8), scales, out.view(torch.int16), data.shape[1], *constants)
+    formats = Blocks(data, scales).rowwise, data.dtype == torch.float8_e5m2, has_fp8_instructions(data.device)
+    launch = dequantize_kernel[tiles(data, DEQUANTIZE_TILE["WIDTH"])]
+    launch(data.view(torch.uint8), scales, out, data.shape[1], *formats, **DEQUANTIZE_TILE)

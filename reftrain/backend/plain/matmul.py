@@ -1,7 +1,4 @@
-"""A linear layer's three products, for one matrix or a stack of experts, with fp32 accumulation.
-
-`sizes` says how many rows of the activations each stacked matrix takes. Dense is the one-matrix case.
-"""
+"""A linear layer's three products, one matrix of the stack at a time, with fp32 accumulation."""
 
 from collections.abc import Sequence
 

@@ -1,0 +1,121 @@
+"""Times whole steps of the one-GPU slice, for the reference trainer and for transformers, in one run.
+
+    python -m benchmarks.speed [ARM ...] [--steps N] [--profile] [--flags="Megatron flags"]
+
+Needs a GPU with 60 GiB, and transformers for the peer. docs/speed.md has the method and the figures.
+"""
+
+import argparse
+import json
+import shlex
+import statistics
+import tempfile
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+
+from benchmarks.speed import floor, ours, peer
+from benchmarks.speed.clock import WARM_UP
+from reftrain.config.launch import read_job
+from reftrain.config.spec import Spec
+from reftrain.data.indexed import write_corpus
+from reftrain.harness.ranks import run_ranks
+from reftrain.suite.cases import GB200
+from reftrain.suite.scenario import without
+
+# What one of the GB200 job's four ranks does.
+SLICE = [
+    *without("moe-router-num-groups", "moe-router-group-topk", "mock-data", "train-samples"),
+    *shlex.split("--ranks 1 --num-experts 16 --expert-model-parallel-size 1 --global-batch-size 1"),
+    *shlex.split("--train-samples 1000 --eval-iters 0 --split 1,0,0 --device cuda"),
+]
+REUSE = "reuse-grad-buf-for-mxfp8-param-ag"
+BF16 = without(REUSE, "fp8-param-gather", "fp8-format", "fp8-recipe", "moe-router-padding-for-fp8")
+ARMS = {
+    "peer": BF16,
+    "bf16": BF16,
+    "mxfp8-off": without(REUSE, "fp8-param-gather"),
+    "mxfp8-gather": without(REUSE),
+    "mxfp8-reuse": [],
+    "bf16-deterministic": [*BF16, "--deterministic-mode"],
+    "mxfp8-gather-deterministic": [*without(REUSE), "--deterministic-mode"],
+}
+TARGETS = [
+    ("bf16", "peer", 0.60),
+    ("mxfp8-gather", "peer", 0.70),
+    ("mxfp8-gather", "mxfp8-off", 1.02),
+    ("mxfp8-reuse", "peer", 0.70),
+    ("mxfp8-reuse", "mxfp8-off", 1.02),
+    ("bf16-deterministic", "bf16", 1.15),
+    ("mxfp8-gather-deterministic", "mxfp8-gather", 1.15),
+]
+MOST_MIB, LEAST_OF_COPY = 44_000, 0.9
+
+
+def _call(measure: partial[dict[str, Any]], file: Path, rendezvous: str) -> None:
+    file.write_text(json.dumps(measure(rendezvous)))
+
+
+def _in_a_fresh_process(measure: partial[dict[str, Any]], folder: Path) -> Any:
+    run_ranks(partial(_call, measure, folder / "result.json"), 1)
+    return json.loads((folder / "result.json").read_text())
+
+
+def _spec_on_random_tokens(flags: list[str], steps: int, folder: Path) -> Spec:
+    spec = read_job([str(GB200), *SLICE, "--data-path", str(folder / "random"), *flags], environment={}).spec
+    tokens = np.random.default_rng(0).integers(spec.data.tokens, size=(2 * steps, spec.data.seq_length))
+    write_corpus(str(folder / "random"), tokens, spec.data.tokens)
+    return replace(spec, exit_interval=steps)
+
+
+def _report(results: dict[str, Any], machine: dict[str, Any], floor_ms: float) -> None:
+    medians = {arm: statistics.median(result["ms"]) for arm, result in results.items()}
+    table = Table("Arm", "Median ms", "Fastest", "Slowest", "x floor", "Peak MiB", "Last loss", box=None)
+    for arm, result in results.items():
+        times = (f"{ms:.1f}" for ms in (medians[arm], min(result["ms"]), max(result["ms"])))
+        table.add_row(arm, *times, f"{medians[arm] / floor_ms:.2f}", f"{result['mib']:,.0f}", f"{result['loss']:.3f}")
+    Console(width=120).print(table)
+
+    def judge(met: bool, text: str) -> None:
+        print(f"{'met   ' if met else 'MISSED'} {text}")
+
+    for arm, other, most in TARGETS:
+        if arm in medians and other in medians:
+            judge((ratio := medians[arm] / medians[other]) <= most, f"{arm} / {other}: {ratio:.3f}, at most {most}")
+    for arm in sorted(results.keys() & {"mxfp8-gather", "mxfp8-reuse"}):
+        judge((mib := results[arm]["mib"]) <= MOST_MIB, f"{arm} peak: {mib:,.0f} MiB, at most {MOST_MIB:,}")
+    share = machine["quantize"] / machine["copy"]
+    judge(share >= LEAST_OF_COPY, f"quantizing / copy bandwidth: {share:.3f}, at least {LEAST_OF_COPY}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("arms", nargs="*", metavar="ARM", help=f"of {', '.join(ARMS)} (default: all)")
+    parser.add_argument("--steps", type=int, default=20, help=f"timed, after {WARM_UP} that are not")
+    parser.add_argument("--profile", action="store_true", help="list the kernels of one more step")
+    parser.add_argument("--flags", type=shlex.split, default=[], help="to change the model or the backend")
+    options = parser.parse_args()
+    if unknown := [arm for arm in options.arms if arm not in ARMS]:
+        parser.error(f"there is no arm {unknown[0]}")
+
+    with tempfile.TemporaryDirectory() as name:
+        folder, results = Path(name), {}
+        machine = _in_a_fresh_process(partial(floor.measure_machine), folder)
+        for arm in options.arms or ARMS:
+            steps = WARM_UP + options.steps + options.profile
+            spec = _spec_on_random_tokens([*ARMS[arm], *options.flags], steps, folder)
+            measure = partial((peer if arm == "peer" else ours).measure, spec, options.steps)
+            results[arm] = _in_a_fresh_process(measure, folder)
+            if options.profile:
+                print(arm, *results[arm]["profile"], "", sep="\n", flush=True)
+    print(floor.described(spec, machine))
+    _report(results, machine, sum(floor.milliseconds(spec, machine)))
+
+
+if __name__ == "__main__":
+    main()

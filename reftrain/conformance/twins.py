@@ -1,0 +1,132 @@
+"""Calls that put each kernel of a backend through awkward sizes, so that two backends' results can be compared."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from reftrain.backend.base import Backend
+from reftrain.backend.plain.adamw import Shard, Update
+from reftrain.model.ops import rope_angles
+from reftrain.mxfp8 import E4M3, Quantized
+
+UPDATE = Update(shrink=0.5, mean_rate=0.1, square_rate=0.05, spread_correction=0.4, eps=1e-3, keep=0.99, step_size=0.1)
+
+
+@dataclass
+class Inputs:
+    """The same values on every device."""
+
+    device: str
+    dtype: torch.dtype
+    _random: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
+
+    def normal(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.randn(shape, generator=self._random).to(self.device, dtype or self.dtype)
+
+    def indices(self, low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(low, high, shape, generator=self._random).to(self.device)
+
+    def unwritten(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.full(shape, torch.nan, device=self.device, dtype=dtype or self.dtype)
+
+    def shard(self, rows: int, columns: int) -> Shard:
+        master, grad, mean, spread = (self.normal(rows, columns, dtype=torch.float32) for _ in range(4))
+        return Shard(master, grad, mean, spread.square())
+
+
+def _rms_norm(backend: Backend, make: Inputs) -> list[Tensor]:
+    results = []
+    for rows, columns in ((1100, 24), (19, 2080)):
+        x, dy, gain = make.normal(rows, columns), make.normal(rows, columns), make.normal(columns)
+        y, dx, d_gain = make.unwritten(rows, columns), make.unwritten(rows, columns), make.normal(columns).float()
+        backend.rms_norm(x, gain, 0.1, y, inverse_rms := make.unwritten(rows, 1, dtype=torch.float32))
+        backend.rms_norm_grad(dy, x, gain, inverse_rms, dx, d_gain)
+        results += [y, inverse_rms, dx, d_gain]
+    return results
+
+
+def _rope(backend: Backend, make: Inputs) -> list[Tensor]:
+    results = []
+    for turned, direction in product((24, 6), (1.0, -1.0)):
+        x, y = make.normal(2, 5, 3, 24), make.unwritten(2, 5, 3, 24)
+        cos, sin = (part.to(make.device) for part in rope_angles(5, turned, 100.0, torch.device("cpu")))
+        backend.rope(x, cos, sin, direction, y)
+        results.append(y)
+    return results
+
+
+def _swiglu(backend: Backend, make: Inputs) -> list[Tensor]:
+    x, weights, dy = make.normal(5, 2 * 4128) * 4, make.normal(5, 1, dtype=torch.float32), make.normal(5, 4128)
+    y, dx, d_weights = make.unwritten(5, 4128), make.unwritten(5, 2 * 4128), make.unwritten(5, 1, dtype=torch.float32)
+    backend.swiglu(x, weights, y)
+    backend.swiglu_grad(dy, x, weights, dx, d_weights)
+    return [y, dx, d_weights]
+
+
+def _cross_entropy(backend: Backend, make: Inputs) -> list[Tensor]:
+    logits, labels = make.normal(6, 8300) * 3, make.indices(0, 8300, 6)
+    logits[0] += 100  # exp() of these overflows
+    losses, log_sums = make.unwritten(2, 6, dtype=torch.float32)
+    backend.cross_entropy(logits, labels, losses, log_sums)
+    backend.cross_entropy_grad(make.normal(6, dtype=torch.float32), labels, log_sums, logits)
+    return [losses, log_sums, logits]
+
+
+def _rows(backend: Backend, make: Inputs) -> list[Tensor]:
+    results = []
+    for columns in (1, 2080):
+        source, taken, summed = make.normal(4, columns), make.unwritten(12, columns), make.unwritten(5, columns)
+        backend.take_rows(source, torch.arange(12, device=make.device) % 5 - 1, taken)
+        backend.sum_rows(source, make.indices(0, 4, 5, 3), summed)
+        backend.take_rows(source[:0], make.indices(0, 1, 0), taken[:0])  # a rank that gets no tokens
+        results += [taken, summed]
+    return results
+
+
+def _adamw(backend: Backend, make: Inputs) -> list[Tensor]:
+    plain, weights, banded = make.shard(1031, 1), make.unwritten(1031, 1), make.shard(64, 160)
+    backend.adamw(plain, UPDATE, weights)
+    backend.adamw(banded, UPDATE, Quantized.empty(64, 160, E4M3, banded.master.device))
+    return [*plain, weights, *banded]
+
+
+def _products(backend: Backend, make: Inputs) -> list[Tensor]:
+    results = []
+    for sizes, width in (([37], 64), ([0, 37, 0, 130, 1, 0], 64), ([3, 4], 20), ([0, 0], 64)):
+        x, dy, w = make.normal(sum(sizes), width), make.normal(sum(sizes), 40), make.normal(len(sizes) * 40, width)
+        backend.add_weight_grad(dy, x, sizes, dw := make.normal(*w.shape, dtype=torch.float32))
+        results += [backend.forward(x, w, sizes, x.dtype), backend.input_grad(dy, w, sizes), dw]
+    return results
+
+
+CALLS: dict[str, Callable[[Backend, Inputs], list[Tensor]]] = {
+    call.__name__[1:]: call for call in (_rms_norm, _rope, _swiglu, _cross_entropy, _rows, _adamw, _products)
+}
+
+
+def assert_close_to_twin(backend: Backend, device: str, name: str) -> None:
+    """Within one step of bf16, or what reordering an fp32 sum may change."""
+    for dtype in (torch.float32, torch.bfloat16):
+        found, expected = CALLS[name](backend, Inputs(device, dtype)), CALLS[name](Backend(), Inputs("cpu", dtype))
+        for ours, theirs in zip(found, expected, strict=True):
+            step = 2.0**-7 if theirs.dtype == torch.bfloat16 else 2.0**-16
+            typical = theirs.float().square().mean().sqrt().nan_to_num().item()
+            torch.testing.assert_close(ours.cpu(), theirs, rtol=step, atol=2.0**-16 * typical)
+
+
+def assert_adamw_ignores_its_destination(backend: Backend, device: str) -> None:
+    """The gather modes are equal bit for bit only if this holds."""
+    shape, results = (96, 416), []
+    rounded = torch.empty(shape, dtype=torch.bfloat16, device=device)
+    quantized = Quantized.empty(*shape, E4M3, rounded.device)
+    for weights in (None, rounded, quantized):
+        backend.adamw(shard := Inputs(device, torch.float32).shard(*shape), UPDATE, weights)
+        results.append(torch.stack(shard).cpu())
+    assert torch.equal(results[0], results[1])
+    assert torch.equal(results[0], results[2])
+    assert torch.equal(rounded.cpu(), results[0][0].bfloat16())
+    for ours, theirs in zip(quantized.tensors(), Backend().quantize(results[0][0], E4M3).tensors(), strict=True):
+        assert torch.equal(ours.view(torch.uint8).cpu(), theirs.view(torch.uint8))
