@@ -20,6 +20,8 @@ from reftrain.standin.arms import with_gather
 _NO_FILES = "--without save --without load --without tensorboard-dir --mock-data"
 _NO_FP8 = "Gather has nothing to save: the job does not use FP8."
 _NOT_SHARDED = "Gather cannot be turned on: it needs --use-distributed-optimizer."
+_EMULATED = "MXFP8 products are emulated: the peak includes their dequantized operands."
+_NATIVE = "MXFP8 products are native: the peak includes Transformer Engine's workspaces."
 _LIMITS = {"ranks": 2**18, "num-layers": 1024, "num-experts": 4096}
 
 
@@ -117,7 +119,7 @@ def explain_reference(launch: Launch, arguments: Sequence[str], *, replayed: boo
     figures, verdict = {"resident_bytes": "predicted", "load_peak_bytes": how, "peak_bytes": how}, _NO_FP8
     if spec.precision.fp8:
         verdict = _reference_verdict(arms) if can_gather else _NOT_SHARDED
-        notes.append("MXFP8 products are emulated: the peak includes their dequantized operands.")
+        notes.append(_NATIVE if facts["mxfp8"] == "native" else _EMULATED)
     return Explanation("reftrain", ranks, figures, arms, verdict, notes)
 
 

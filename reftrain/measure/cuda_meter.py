@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from reftrain.backend.te import library as transformer_engine
 from reftrain.measure.meter import Result, largest_by_line, origin_of
 from reftrain.record import Allocation
 
@@ -77,6 +78,7 @@ class CudaMeter:
     def release_workspaces(self) -> int:
         before = self.current()
         torch._C._cuda_clearCublasWorkspaces()
+        transformer_engine.release_workspaces()
         return before - self.current()
 
 

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import get_args
 
+from reftrain.backend.choice import check_backend
 from reftrain.config.spec import Spec
 from reftrain.measure.cuda_meter import CudaMeter, recording_history
 from reftrain.measure.live_bytes import LiveBytesMeter
@@ -67,6 +68,8 @@ def _owners(trainer: Trainer, total: int) -> dict[Owner, int]:
 
 @contextmanager
 def measuring(spec: Spec, world: World) -> Iterator[PhaseMemory]:
+    # Before any meter: the check needs workspaces that would dwarf a small model's build.
+    check_backend(spec.precision, world.device)
     with ExitStack() as stack:
         if world.device.type != "cuda":
             yield PhaseMemory(stack.enter_context(LiveBytesMeter()))
@@ -74,4 +77,6 @@ def measuring(spec: Spec, world: World) -> Iterator[PhaseMemory]:
         if spec.log.memory_snapshot:
             path = Path(spec.log.memory_snapshot)
             stack.enter_context(recording_history(path.with_stem(f"{path.stem}-rank{world.rank}")))
-        yield PhaseMemory(CudaMeter(history=bool(spec.log.memory_snapshot)))
+        meter = CudaMeter(history=bool(spec.log.memory_snapshot))
+        meter.reset_peak()
+        yield PhaseMemory(meter)

@@ -10,6 +10,7 @@ from typing import Literal
 import torch
 
 from reftrain import __version__
+from reftrain.backend.te.needs import installed_release
 from reftrain.measure.digest import Fingerprint, Rows, combine, digest_of, fingerprints
 from reftrain.measure.phases import PhaseMemory
 from reftrain.model.parameters import largest_parameter_bytes
@@ -30,7 +31,7 @@ def memory_record(trainer: Trainer, memory: PhaseMemory, figures: str) -> Record
         "collectives": trainer.world.collectives,
         "figures": figures,
         "memory": memory.meter.description,
-        "mxfp8": "emulated" if fp8 else None,
+        "mxfp8": trainer.backend.mxfp8 if fp8 else None,
         "mxfp8_backend": trainer.backend.name if fp8 else None,
     }
     if device.type == "cuda":
@@ -40,6 +41,8 @@ def memory_record(trainer: Trainer, memory: PhaseMemory, figures: str) -> Record
             "cuda": torch.version.cuda,
             "triton": getattr(sys.modules.get("triton"), "__version__", None),
         }
+    if environment["mxfp8"] == "native":
+        environment["transformer_engine"] = installed_release()
     return Record(
         spec=asdict(trainer.spec),
         environment=environment,

@@ -9,6 +9,7 @@ from statistics import fmean
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from reftrain.backend.choice import fallback_note
 from reftrain.config.spec import Spec
 from reftrain.measure.phases import PhaseMemory
 from reftrain.record import Evaluation, PhaseName, Step
@@ -93,11 +94,14 @@ class ConsoleLog(_Timed):
     def phase_ended(self, trainer: Trainer, name: PhaseName) -> None:
         spec, precision = trainer.spec, trainer.spec.precision
         if name == "build":
-            how = f"MXFP8 {precision.fp8} (emulated, {trainer.backend.name} kernels), gather {precision.gather}"
+            backend = trainer.backend
+            how = f"MXFP8 {precision.fp8} ({backend.mxfp8}, {backend.name} kernels), gather {precision.gather}"
             self._print(
                 f"training on {spec.parallel.ranks} {trainer.world.device.type} rank(s) in "
                 f"{how if precision.fp8 else precision.dtype}; memory is {self._memory.meter.description}"
             )
+            if note := fallback_note(precision, trainer.world.device.type):
+                self._print(f"reftrain: {note}")
             if spec.log.memory_snapshot and trainer.world.device.type != "cuda":
                 self._print("reftrain: no effect (snapshots are of CUDA's allocator): --record-memory-history")
         if name == "load":

@@ -2,9 +2,8 @@
 
 from importlib.util import find_spec
 
+from reftrain.backend.te.needs import BLACKWELL
 from reftrain.harness.leases import visible_gpus
-
-_BLACKWELL = (10, 11)
 
 
 def missing_hardware(tier: str, *, rehearsal: bool) -> str | None:
@@ -13,7 +12,7 @@ def missing_hardware(tier: str, *, rehearsal: bool) -> str | None:
     gpus = visible_gpus()
     if tier == "gpu":
         return None if gpus else "needs a CUDA device, and torch finds none"
-    if len(gpus) < 4 or any(gpu.capability not in _BLACKWELL for gpu in gpus):
+    if len(gpus) < 4 or any(gpu.capability not in BLACKWELL for gpu in gpus):
         found = ", ".join(gpu.name for gpu in gpus) or "none"
         return f"needs four Blackwell GPUs, and torch finds {found}; --reftrain-rehearsal runs a smaller model here"
     return None if find_spec("transformer_engine") else "needs Transformer Engine, which is not installed"

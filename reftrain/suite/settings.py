@@ -82,7 +82,8 @@ class Settings:
         custom = split_words(self.flags or "", "flags")
         if tier == "gb200":
             if not self.rehearsal:
-                return Scenario("gb200", tier, GB200)
+                # Not auto, which would fall back to the emulation.
+                return Scenario("gb200", tier, GB200, ("--mxfp8-backend", "te"))
             custom = () if self.launch else custom
             # A rank has one GPU, so more than four do not help.
             wide = sum(gpu.memory_bytes for gpu in visible_gpus()[:4]) >= _WIDE_BYTES
