@@ -15,17 +15,20 @@ from reftrain.backend.te import library, needs
 from reftrain.backend.te.backend import TransformerEngineBackend
 from reftrain.backend.te.self_check import checked_library
 from reftrain.checks import memory
+from reftrain.config.launch import read_launch
 from reftrain.config.spec import PrecisionSpec
 from reftrain.errors import InputError, RunError
+from reftrain.explain import explain_reference
 from reftrain.measure.cuda_meter import CudaMeter
 from reftrain.measure.live_bytes import LiveBytesMeter
 from reftrain.measure.phases import measuring
 from reftrain.measure.recorder import memory_record
 from reftrain.mxfp8 import E4M3, E5M2, Blocks
 from reftrain.report.training_log import ConsoleLog
+from reftrain.standin import replay
 from reftrain.standin.arms import shortened
 from reftrain.standin.peers import MirrorPeers, world_of_one
-from reftrain.suite.cases import MXFP8
+from reftrain.suite.cases import MXFP8, SCENARIO
 from reftrain.suite.settings import Settings
 from reftrain.train import trainer
 from tests.helpers import scenario_spec
@@ -261,6 +264,15 @@ def test_a_native_run_says_so_and_obeys_the_memory_rules(install, capsys, releas
         assert verdict.passed, verdict
     build, first_step, *_ = record.ranks[0].phases
     assert (build.owners["workspaces"], first_step.owners["workspaces"]) == (0, (1 + STREAMS) * WORKSPACE_BYTES)
+
+
+@pytest.mark.usefixtures("native_runs")
+def test_explain_says_when_it_measured_native_products(install, monkeypatch):
+    install("2.12.0")
+    record = train(MXFP8)
+    monkeypatch.setattr(replay, "replay", lambda arms, rank: [record] * len(arms))
+    notes = explain_reference(read_launch(SCENARIO, {}, []), [*MXFP8, "--ranks", "1"], replayed=True).notes
+    assert notes[-1].startswith("MXFP8 products are native")
 
 
 @pytest.mark.usefixtures("native_runs")
