@@ -6,8 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from reftrain.errors import InputError, RunError
+from reftrain.subject import probe
 from reftrain.subject.job import CASES, MegatronJob
 from reftrain.subject.known_failures import STOCK, reasons_by_test
 from reftrain.subject.questions import QUESTIONS
@@ -93,13 +95,24 @@ def test_a_sound_trainer_passes_and_its_checkout_is_untouched(tmp_path):
 
 
 def test_the_probe_sees_faults_on_each_rank(tmp_path):
-    ask = stand_in(tmp_path, "dequantizes forgets leaks", ranks=2)
+    ask = stand_in(tmp_path, "dequantizes forgets leaks drifts", ranks=2)
     budget, state = ask("memory-load-budget-resume-on").details, ask("resume-load-resume-on").details
     for rank in range(2):
         assert budget[rank].startswith(f"rank {rank}, load at step 3 (after build): it peaks at")
         assert "1.02 MiB above rest" in budget[rank]
         assert state[rank] == f"rank {rank}, load 3: 1 tensor(s) differ, first the exp_avg of 0.weight"
+    assert ask("pair-bits-scratch-on").details == ["2 of 2 tensors differ, first the master of 0.weight"]
+    logged = (tmp_path / "runs/resume-on-overlap/logs/rank0.log").read_text().partition("sees it:")[2].split()[0]
+    assert int(logged) > 2**20  # the load's, though the probe has reset the peak since
     assert "grew at every step, by 16 bytes since step 2" in ask("memory-growth-scratch-on").details[0]
+
+
+def test_the_sum_of_a_state_ignores_its_cuts_but_no_bit():
+    whole = torch.randn(1000, generator=torch.Generator().manual_seed(0))
+    assert sum(map(probe._unordered_sum, whole.split(333))) % 2**64 == probe._unordered_sum(whole)
+    nudged = whole.clone()
+    nudged.view(torch.int32)[:2] += torch.tensor([1, -1], dtype=torch.int32)
+    assert probe._unordered_sum(nudged) != probe._unordered_sum(whole)
 
 
 def test_a_missing_hook_loses_only_its_own_checks(tmp_path):
@@ -152,6 +165,8 @@ def test_the_suite_rediscovers_the_reported_bug_from_logs_alone(run_pytest, tmp_
 def test_known_failures_hold_only_for_their_versions():
     assert "memory-gather-cost-resume-on" in reasons_by_test(STOCK, "0.14.1", list(TESTS))
     assert not reasons_by_test(STOCK, "0.13.0", list(TESTS))
+    assert "pair-bits-scratch-on" not in reasons_by_test(STOCK, "0.14.1", list(TESTS))
+    assert "pair-bits-scratch-on" in reasons_by_test(STOCK, "0.14.1", list(TESTS), built_in=True)
 
 
 @pytest.mark.parametrize(
@@ -159,7 +174,8 @@ def test_known_failures_hold_only_for_their_versions():
     [
         ("format = 1", "format = 2", "must have `format = 1`"),
         ("memory-gather", "memroy-gather", "failure 1: 'memroy-gather-cost-resume-on\\*' matches no test"),
-        ('"==0.14.*"', '"0.14"', "a range like"),
+        ('versions = "', 'versions = "0.14 ', "a range like"),
+        ('"built-in"', '"mine"', "the only scenario"),
         ("reason =", "why =", "must have tests, versions, reason"),
         ("[[failure]]", "[[failure]", "not valid TOML"),
     ],

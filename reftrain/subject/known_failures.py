@@ -15,7 +15,8 @@ STOCK = Path(__file__).with_name("stock.toml")
 _KEYS = ("tests", "versions", "reason")
 
 
-def reasons_by_test(path: Path, version: str, tests: Sequence[str]) -> dict[str, str]:
+def reasons_by_test(path: Path, version: str, tests: Sequence[str], *, built_in: bool = False) -> dict[str, str]:
+    """`built_in` says that the runs are the built-in scenario's, unchanged."""
     try:
         stored = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
@@ -27,12 +28,14 @@ def reasons_by_test(path: Path, version: str, tests: Sequence[str]) -> dict[str,
     for number, entry in enumerate(entries, 1):
         where = f"{path}, failure {number}"
         texts = isinstance(entry, dict) and all(isinstance(value, str) and value.strip() for value in entry.values())
-        if not texts or entry.keys() != set(_KEYS):
-            raise InputError(f"{where}: it must have {', '.join(_KEYS)} and nothing else, each as text")
+        if not texts or entry.keys() - {"scenario"} != set(_KEYS):
+            raise InputError(f"{where}: it must have {', '.join(_KEYS)}, and may have scenario, each as text")
+        if entry.get("scenario", "built-in") != "built-in":
+            raise InputError(f"{where}: the only scenario that can be named is 'built-in'")
         if not (named := matching(tests, entry["tests"])):
             raise InputError(f"{where}: {entry['tests']!r} matches no test, such as {tests[-3]}")
         try:
-            applies = version in SpecifierSet(entry["versions"])
+            applies = version in SpecifierSet(entry["versions"]) and (built_in or "scenario" not in entry)
         except InvalidSpecifier as error:
             raise InputError(f"{where}: versions should be a range like '>=0.14,<0.15' ({error})") from error
         reasons |= dict.fromkeys(named if applies else (), entry["reason"].strip())

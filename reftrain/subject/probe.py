@@ -35,6 +35,9 @@ class Probe:
         self._lost: dict[str, str] = {}
         self._phases: list[dict[str, Any]] = []
         self._states: dict[str, dict[str, str]] = {}
+        self._sums: dict[str, int] = {}
+        self._earlier_peaks: dict[str, int] = {}
+        self._memory_stats: Any = None  # torch's own
         self._built: Any = None  # the model's chunks, and the optimizer
         self._largest_parameter = 0
         self._rank = int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0)
@@ -58,8 +61,7 @@ class Probe:
 
     def attach(self, training: ModuleType) -> None:
         self._lost = {name: f"{TRAINING} has no {name}" for name in (*HOOKS, BUILDER) if not hasattr(training, name)}
-        # Phases are told apart by resetting the peak. Without steps, the logs' own peaks must stay as they are.
-        for name in (*HOOKS, BUILDER) if "train_step" not in self._lost else ():
+        for name in (*HOOKS, BUILDER):
             if name not in self._lost:
                 setattr(training, name, self._wrapped(getattr(training, name), HOOKS.get(name)))
 
@@ -82,12 +84,16 @@ class Probe:
         return wrapped
 
     def _end_phase(self, name: str) -> None:
-        """What happens between two phases counts towards the second, so no peak is missed."""
+        """Resets the peak. What happens between two phases counts towards the second, so no peak is missed."""
         import torch
 
-        stats = torch.cuda.memory_stats()
+        if self._memory_stats is None:
+            self._memory_stats = torch.cuda.memory_stats
+            torch.cuda.memory_stats = torch.cuda.memory.memory_stats = self._as_if_never_reset
+        stats = self._memory_stats()
         peak, rest = (stats.get(f"requested_bytes.all.{which}") for which in ("peak", "current"))
         if peak:
+            self._earlier_peaks = {key: size for key, size in self._as_if_never_reset().items() if key.endswith("peak")}
             torch.cuda.reset_peak_memory_stats()
         else:
             self._lost["memory"] = "the CUDA allocator gave no figures"
@@ -96,10 +102,18 @@ class Probe:
         )
         self._rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else self._rank
 
+    def _as_if_never_reset(self, device: Any = None) -> Any:
+        """So that Megatron's own logs stay true."""
+        stats = self._memory_stats(device)
+        stats.update((key, max(size, stats.get(key, 0))) for key, size in self._earlier_peaks.items())
+        return stats
+
     def note_state(self, event: str) -> None:
         try:
             chunks, optimizer = self._built[:2]
             self._states[event] = {name: _digest(tensor) for name, tensor in _state(chunks, optimizer)}
+            if event == "end":
+                self._sums = {name: _unordered_sum(tensor) for name, tensor in _state(chunks, optimizer)}
             self._largest_parameter = max(one.numel() for chunk in chunks for one in chunk.parameters())
         except Exception as error:  # a fork may keep these anywhere
             self._lost["state"] = f"cannot read the model and the optimizer: {error!r}"
@@ -107,7 +121,7 @@ class Probe:
     def write(self) -> None:
         if not self._phases:
             self._lost.setdefault("train_step", f"no step went through {TRAINING}.train_step")
-        notes = {"lost": self._lost, "phases": self._phases, "states": self._states}
+        notes = {"lost": self._lost, "phases": self._phases, "states": self._states, "sums": self._sums}
         with open(os.path.join(self._folder, f"probe{self._rank}.json"), "w") as file:
             json.dump({**notes, "largest_parameter_bytes": 4 * self._largest_parameter}, file)
 
@@ -134,6 +148,18 @@ def _digest(tensor: Any) -> str:
     import torch
 
     return hashlib.sha256(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy()).hexdigest()[:16]
+
+
+def _unordered_sum(tensor: Any) -> int:
+    """Of scrambled bits, modulo 2^64. The sums of a tensor's shards add up to its own, however it was cut."""
+    import torch
+
+    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()]
+    total = 0
+    for piece in tensor.detach().reshape(-1).split(1 << 22):
+        bits = piece.cpu().view(integers).long() * 0x2545F4914F6CDD1D
+        total += int(((bits ^ (bits >> 29)) * 0x5851F42D4C957F2D).sum())
+    return total % 2**64
 
 
 def _die_with_parent(parent: int) -> None:

@@ -63,6 +63,18 @@ def _saving(base: Arm, arm: Arm, noise: Noise) -> Judgement:
     return memory_saving(base, arm)
 
 
+def _gather_cost(runs: Runs, reference: str, case: str) -> Judgement:
+    """The repeat's peaks vary with the timing of its steps' collectives, which is no excuse for a load's."""
+
+    def peaks_in_its_load(rank: Rank) -> bool:
+        return any(phase.name == "load" and phase.peak_bytes == rank.peak_bytes > 0 for phase in rank.phases)
+
+    ranks = [*runs(reference).ranks, *runs(case).ranks]
+    if ranks and all(map(peaks_in_its_load, ranks)):
+        return _paired(lambda base, arm, _: memory_cost(base, arm, Noise()), runs, reference, case)
+    return _paired(memory_cost, runs, reference, case)
+
+
 def _probed(claim: str, lost: str | None, problems: Callable[[], list[str]]) -> Judgement:
     if lost:
         return Judgement("", claim, "skipped", [f"lost, because {lost}"])
@@ -118,11 +130,22 @@ def _loaded(runs: Runs, saver: str, case: str) -> Judgement:
     return _probed("the loaded masters, moments and expert bias equal the saved ones bit for bit", lost, differences)
 
 
+def _sum_differences(reference: Observed, run: Observed) -> list[str]:
+    """Gather puts FP8 weights in a buffer of their own, so the two arms' ranks own different shards."""
+    due, found = reference.last_sums, run.last_sums
+    if not (due and found):
+        return ["one of the runs has no last state"]
+    names = [name for name in due | found if due.get(name) != found.get(name)]
+    return [f"{len(names)} of {len(due | found)} tensors differ, first the {names[0]}"] if names else []
+
+
 def _bits(runs: Runs, reference: str, case: str) -> Judgement:
     lost = runs(reference).why_lost("state") or runs(case).why_lost("state")
     if not lost and _state_differences(runs(_TWIN), "end", runs(REPEAT), "end"):
         lost = "this Megatron does not repeat its own bits; --deterministic-mode may help"
     differences = partial(_state_differences, runs(reference), "end", runs(case), "end")
+    if CASES[reference].gather != CASES[case].gather:
+        differences = partial(_sum_differences, runs(reference), runs(case))
     return _probed("the last masters, moments and expert bias are equal bit for bit", lost, differences)
 
 
@@ -136,7 +159,7 @@ def _questions_of(case: str) -> Iterator[Question]:
         pair = str(arm.without_gather), case
         yield Question("Pair", "losses", partial(_paired, _losses), pair)
         yield Question("Pair", "bits", _bits, pair)
-        yield Question("Memory", "gather-cost", partial(_paired, memory_cost), pair)
+        yield Question("Memory", "gather-cost", _gather_cost, pair)
         yield Question("Memory", "gather-saving", partial(_paired, _saving), pair)
     if arm.resumed:
         pair = str(arm.from_scratch), case

@@ -37,7 +37,8 @@ def check_settings(settings: Settings) -> None:
 def _known_failures(settings: Settings, job: MegatronJob) -> dict[str, str]:
     if not (file := settings.known_failures):
         return {}
-    return reasons_by_test(STOCK if file == "stock" else Path(file), job.version, list(map(str, QUESTIONS)))
+    path, built_in = STOCK if file == "stock" else Path(file), not (job.script or job.custom)
+    return reasons_by_test(path, job.version, list(map(str, QUESTIONS)), built_in=built_in)
 
 
 class MegatronRuns:

@@ -23,7 +23,7 @@ args.world_size, kept = int(os.environ.get("WORLD_SIZE", 1)), []
 # Live CPU tensors play the part of the CUDA allocator.
 meter = LiveBytesMeter()
 torch.cuda.reset_peak_memory_stats = meter.reset_peak
-torch.cuda.memory_stats = lambda: {
+torch.cuda.memory_stats = lambda device=None: {
     "requested_bytes.all.peak": meter.peak(),
     "requested_bytes.all.current": meter.current(),
 }
@@ -66,7 +66,7 @@ def train_step(model, optimizer):
     weight, momentum = tensors_of(optimizer)
     loss = (model[0](torch.ones(256, 64)) - 1).square().mean()
     momentum.lerp_(torch.autograd.grad(loss, model[0].weight)[0], 0.1)
-    weight.sub_(momentum, alpha=0.1)
+    weight.sub_(momentum, alpha=0.1 + 1e-6 * (args.fp8_param_gather and "drifts" in FAULTS))
     if "leaks" in FAULTS:
         kept.append(loss.detach())
     return loss.item()
@@ -84,5 +84,6 @@ def pretrain():
                 print(f" iteration {step:8}/     100 | consumed samples: {step:12} | lm loss: {loss:.6E} |")
             if step % args.save_interval == 0:
                 save_checkpoint(step, model, optimizer)
+    print("peak as Megatron sees it:", torch.cuda.memory_stats()["requested_bytes.all.peak"])
     print(f"[exiting program at iteration {step}] datetime: 2026-01-01 00:00:00")
     sys.exit(0)
