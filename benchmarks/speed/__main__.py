@@ -6,7 +6,6 @@ Needs a GPU with 60 GiB, and transformers for the peer. docs/speed.md has the me
 """
 
 import argparse
-import json
 import shlex
 import statistics
 import tempfile
@@ -21,10 +20,10 @@ from rich.table import Table
 
 from benchmarks.speed import floor, ours, peer
 from benchmarks.speed.clock import WARM_UP
+from benchmarks.speed.process import in_a_fresh_process
 from reftrain.config.launch import read_job
 from reftrain.config.spec import Spec
 from reftrain.data.indexed import write_corpus
-from reftrain.harness.ranks import run_ranks
 from reftrain.suite.cases import GB200
 from reftrain.suite.scenario import without
 
@@ -55,15 +54,6 @@ TARGETS = [
     ("mxfp8-gather-deterministic", "mxfp8-gather", 1.15),
 ]
 MOST_MIB, LEAST_OF_COPY = 44_000, 0.9
-
-
-def _call(measure: partial[dict[str, Any]], file: Path, rendezvous: str) -> None:
-    file.write_text(json.dumps(measure(rendezvous)))
-
-
-def _in_a_fresh_process(measure: partial[dict[str, Any]], folder: Path) -> Any:
-    run_ranks(partial(_call, measure, folder / "result.json"), 1)
-    return json.loads((folder / "result.json").read_text())
 
 
 def _spec_on_random_tokens(flags: list[str], steps: int, folder: Path) -> Spec:
@@ -105,12 +95,12 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as name:
         folder, results = Path(name), {}
-        machine = _in_a_fresh_process(partial(floor.measure_machine), folder)
+        machine = in_a_fresh_process(floor.measure_machine, folder)
         for arm in options.arms or ARMS:
             steps = WARM_UP + options.steps + options.profile
             spec = _spec_on_random_tokens([*ARMS[arm], *options.flags], steps, folder)
             measure = partial((peer if arm == "peer" else ours).measure, spec, options.steps)
-            results[arm] = _in_a_fresh_process(measure, folder)
+            results[arm] = in_a_fresh_process(measure, folder)
             if options.profile:
                 print(arm, *results[arm]["profile"], "", sep="\n", flush=True)
     print(floor.described(spec, machine))

@@ -15,7 +15,7 @@ from reftrain.backend.plain.adamw import Shard, Update
 from reftrain.mxfp8 import Quantized
 
 FLAT_TILE = {"WIDTH": 1024, "num_warps": 4}
-BAND_TILE = {"WIDTH": 128, "num_warps": 8}
+BAND_TILE = {"WIDTH": 128, "num_warps": 4}
 
 
 @triton.jit

@@ -9,8 +9,8 @@ from reftrain.backend.fused.floats import from_bf16, from_fp8, has_fp8_instructi
 from reftrain.config.spec import BLOCK
 from reftrain.mxfp8 import Blocks
 
-QUANTIZE_TILE = {"WIDTH": 256, "num_warps": 8}
-DEQUANTIZE_TILE = {"WIDTH": 128, "num_warps": 4}
+QUANTIZE_TILE = {"WIDTH": 128, "num_warps": 1}  # one warp finds a column's maximum without shared memory
+DEQUANTIZE_TILE = {"WIDTH": 128, "num_warps": 8}
 
 
 def tiles(matrix: Tensor, width: int) -> tuple[int]:
@@ -18,29 +18,36 @@ def tiles(matrix: Tensor, width: int) -> tuple[int]:
 
 
 @triton.jit
-def _place(columns: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """This tile's band, and its rows, blocks and columns along the axes [row, block, column in block]."""
+def _offsets(columns: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's tile of a matrix, and which of it lies inside. Scales are such a matrix, with smaller tiles."""
     across = tl.cdiv(columns, WIDTH)
-    band = (tl.program_id(0) // across).to(tl.int64)
-    block = (tl.program_id(0) % across * (WIDTH // 32) + tl.arange(0, WIDTH // 32))[None, :, None]
-    return band, band * 32 + tl.arange(0, 32)[:, None, None], block, block * 32 + tl.arange(0, 32)[None, None, :]
-
-
-@triton.jit
-def tile_offsets(columns: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """And which of them lie inside the matrix."""
-    _, row, _, column = _place(columns, WIDTH)
+    row = (tl.program_id(0) // across).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    column = tl.program_id(0) % across * WIDTH + tl.arange(0, WIDTH)[None, :]
     return row * columns + column, column < columns
 
 
 @triton.jit
-def _scale_offsets(columns: tl.tensor, ROWWISE: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    band, row, block, column = _place(columns, WIDTH)
-    if ROWWISE:
-        offsets, inside = row * (columns // 32) + block, block < columns // 32
-    else:
-        offsets, inside = band * columns + column, column < columns
+def tile_offsets(columns: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    offsets, inside = _offsets(columns, 32, WIDTH)
     return offsets, inside
+
+
+@triton.jit
+def _scale_offsets(columns: tl.tensor, ROWWISE: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    if ROWWISE:
+        offsets, inside = _offsets(columns // 32, 32, WIDTH // 32)
+    else:
+        offsets, inside = _offsets(columns, 1, WIDTH)
+    return offsets, inside
+
+
+@triton.jit
+def _scaled(values: tl.tensor, scales: tl.tensor, ROWWISE: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    if ROWWISE:
+        scaled = (values.reshape(32, WIDTH // 32, 32) * power_of_two(scales)[:, :, None]).reshape(32, WIDTH)
+    else:
+        scaled = values * power_of_two(scales)
+    return scaled
 
 
 @triton.jit
@@ -55,15 +62,17 @@ def store_blocks(
     WIDTH: tl.constexpr,
 ) -> None:
     """One orientation of this program's tile."""
-    sizes = tl.where(values == values, tl.abs(values), 0.0)  # a NaN is left out
-    bits = tl.max(sizes, 2 if ROWWISE else 0, keep_dims=True).to(tl.int32, bitcast=True)
+    # NaNs are left out. The GPU's maximum does that by itself, unless it meets nothing else.
+    sizes = tl.abs(values) if NATIVE else tl.where(values == values, tl.abs(values), 0.0)
+    amax = tl.max(sizes.reshape(32, WIDTH // 32, 32), 2) if ROWWISE else tl.max(sizes, 0, keep_dims=True)
+    bits = tl.maximum(amax, 0.0).to(tl.int32, bitcast=True)
     # Adding 0x1FFFFF carries into the exponent exactly when the mantissa is above that of 1.75.
     scale = tl.maximum(((bits + 0x1FFFFF) >> 23) - (15 if E5M2 else 8), 0)
     scale = tl.where(bits == 0x7F800000, 254, scale)
+    offsets, inside = tile_offsets(columns, WIDTH)
+    tl.store(data + offsets, to_fp8(_scaled(values, 254 - scale, ROWWISE, WIDTH), E5M2, NATIVE), inside)
     offsets, inside = _scale_offsets(columns, ROWWISE, WIDTH)
     tl.store(scales + offsets, scale.to(tl.uint8), inside)
-    offsets, inside = tile_offsets(columns, WIDTH)
-    tl.store(data + offsets, to_fp8(values * power_of_two(254 - scale), E5M2, NATIVE), inside)
 
 
 @triton.jit
@@ -97,9 +106,9 @@ def dequantize_kernel(
     WIDTH: tl.constexpr,
 ) -> None:
     offsets, inside = _scale_offsets(columns, ROWWISE, WIDTH)
-    scale = power_of_two(tl.load(scales + offsets, inside).to(tl.int32))
+    scale = tl.load(scales + offsets, inside).to(tl.int32)
     offsets, inside = tile_offsets(columns, WIDTH)
-    values = from_fp8(tl.load(data + offsets, inside), E5M2, NATIVE) * scale
+    values = _scaled(from_fp8(tl.load(data + offsets, inside), E5M2, NATIVE), scale, ROWWISE, WIDTH)
     tl.store(out + offsets, to_bf16(values, NATIVE), inside)
 
 
