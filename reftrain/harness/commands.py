@@ -12,6 +12,7 @@ from pathlib import Path
 from reftrain.errors import InputError, RunError
 from reftrain.harness.postmortem import how_it_ended, log_ending
 from reftrain.harness.ranks import rank_environment
+from reftrain.parallel.shared_gpu import shared_gpu_variables
 
 # A launcher needs time to stop its own workers, which are out of our reach.
 _GRACE_SECONDS = 30
@@ -25,8 +26,7 @@ def local_ranks(count: int, gpus: int) -> list[dict[str, str]]:
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(unused.getsockname()[1])}
     ranks = [rank_environment(rank, count) | meeting for rank in range(count)]
     for rank, environment in enumerate(ranks if count > gpus > 0 else ()):
-        # NCCL refuses two ranks on one GPU, unless it takes them for different machines.
-        environment |= {"LOCAL_RANK": str(rank % gpus), "NCCL_HOSTID": f"rank-{rank}", "NCCL_IB_DISABLE": "1"}
+        environment |= {"LOCAL_RANK": str(rank % gpus), **shared_gpu_variables(rank, chosen={})}
     return ranks
 
 

@@ -1,7 +1,6 @@
 """Joining the other ranks: the device, the backend and the process groups."""
 
 import os
-import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import torch.distributed as dist
 from reftrain.config.spec import Spec
 from reftrain.errors import InputError
 from reftrain.parallel.group import Group
+from reftrain.parallel.shared_gpu import shared_gpu_variables
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,7 @@ def _claim_device(wanted: str) -> torch.device:
         return torch.device("cpu")
     local_rank, gpus = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
     if int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1)) > gpus:
-        # NCCL refuses two ranks on one GPU, unless it takes them for different machines.
-        os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{os.environ['RANK']}"
-        os.environ.setdefault("NCCL_IB_DISABLE", "1")
+        os.environ.update(shared_gpu_variables(int(os.environ["RANK"]), chosen=os.environ))
     device = torch.device("cuda", local_rank % gpus)
     torch.cuda.set_device(device)
     return device
