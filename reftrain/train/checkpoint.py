@@ -5,12 +5,14 @@ weights: every mode and recipe rebuilds its weights from them. Loading copies a 
 the host into the live shards, so the device never holds a second copy of anything.
 """
 
+import copyreg
 import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from traceback import FrameSummary
 from typing import IO, Any, BinaryIO, cast
 
 import numpy as np
@@ -35,6 +37,10 @@ from reftrain.train.stored.regions import Box, Chunk, read_regions
 
 # Given a tensor's name and the boxes wanted of it, yields (which box, where in it, values).
 Reader = Callable[[str, Sequence[Box]], Iterator[tuple[int, tuple[slice, ...], NDArray[np.float32]]]]
+
+# torch tells the other ranks why a save failed by pickling the stack. From Python 3.13 a frame holds its code
+# object, which cannot be pickled, and torch 2.8 does not drop it.
+copyreg.pickle(FrameSummary, lambda frame: (FrameSummary, (frame.filename, frame.lineno, frame.name)))
 
 
 def reader_of(chunks: Mapping[str, Sequence[Chunk]]) -> Reader:
