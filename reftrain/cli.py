@@ -51,18 +51,10 @@ def _train(arguments: Sequence[str]) -> None:
         print(_train_help())
         return
 
-    from reftrain.config.launch import read_job, under_torchrun
-    from reftrain.harness.ranks import run_ranks
-    from reftrain.harness.start import prepare
+    from reftrain.config.launch import read_job
+    from reftrain.harness.train import train
 
-    prepared = prepare(read_job(arguments))
-    if not under_torchrun() or os.environ["RANK"] == "0":
-        for note in prepared.notes:
-            print(f"reftrain: {note}", flush=True)
-    if under_torchrun():
-        prepared("env://")
-    else:
-        run_ranks(prepared, prepared.job.spec.parallel.ranks)
+    train(read_job(arguments))
 
 
 def _explain_parser() -> argparse.ArgumentParser:

@@ -9,8 +9,9 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -40,13 +41,14 @@ def run_ranks(
     logs: Path | None = None,
     timeout: float | None = None,
     environment: Mapping[str, str] | None = None,
+    on_start: Callable[[Iterable[BaseProcess]], None] | None = None,
 ) -> None:
     """Run fresh ranks to their end. If one fails, or none reports progress for `timeout` seconds, stop them all.
 
     The error gives the first cause and, with a folder for `logs`, every rank's stack and last output.
     """
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOAD)
+    _start_server()
     ranks: list[tuple[BaseProcess, Connection]] = []
     with tempfile.TemporaryDirectory(prefix="reftrain-") as meeting:
         try:
@@ -57,6 +59,8 @@ def run_ranks(
                 process.start()
                 sender.close()
                 ranks.append((process, receiver))
+            if on_start:
+                on_start(process for process, _ in ranks)
             _watch(ranks, timeout)
         except RunError as error:
             if logs is None:
@@ -85,6 +89,17 @@ def rank_environment(rank: int, count: int) -> dict[str, str]:
         defaults["OMP_NUM_THREADS"] = "1"
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
     return {**defaults, **os.environ, **{name: str(value) for name, value in place.items()}}
+
+
+def _start_server() -> None:
+    """It is born deaf to SIGTERM. Ranks may outlive a signal to the whole group, and only it can say how they end."""
+    forkserver.set_forkserver_preload(_PRELOAD)
+    resource_tracker.ensure_running()  # first, since starting it would unblock the signal
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        forkserver.ensure_running()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
 def _watch(ranks: list[tuple[BaseProcess, Connection]], timeout: float | None) -> None:
@@ -127,6 +142,7 @@ def _rank(main: RankMain, address: str, environment: dict[str, str], logs: Path 
     global _parent
     _parent, rank = parent, int(environment["RANK"])
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent takes Ctrl-C, and stops everyone
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     threading.Thread(target=_die_with_parent, daemon=True).start()
     # A forked rank starts with the server's environment, which may be older than the parent's.
     os.environ.clear()

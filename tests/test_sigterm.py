@@ -1,0 +1,110 @@
+"""SIGTERM saves and stops, whoever is sent it. With nothing to save, it ends the run at once."""
+
+import multiprocessing
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+from functools import partial
+
+import pytest
+
+from benchmarks.kill_during_saves import FLAGS as TWO_SMALL_RANKS
+from reftrain.harness import ranks
+from reftrain.harness.runs import Runs
+from reftrain.harness.sigterm import TerminatedError
+from reftrain.harness.train import train
+from reftrain.record import read_record
+from reftrain.train.events import Listener
+from reftrain.train.folders import TRACKER
+from tests.helpers import job_of
+
+# It saves only when it stops. Its log would fill a pipe long before its end, so it cannot outrun a reader.
+FLAGS = [*TWO_SMALL_RANKS.split(), "--without", "save-interval", "--train-iters", 5000, "--log-interval", 1]
+TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+
+
+@pytest.fixture(autouse=True)
+def restored_handler():
+    """A command that has had the signal ignores it from then on."""
+    handler = signal.getsignal(signal.SIGTERM)
+    yield
+    signal.signal(signal.SIGTERM, handler)
+
+
+def assert_resumes_with_the_same_bits(folder):
+    runs, flags = Runs(folder), [*FLAGS, "--exit-interval", int((folder / "saved" / TRACKER).read_text()) + 1]
+    resumed, whole = runs.get("resumed", [*flags, "--load", folder / "saved"]), runs.get("whole", flags)
+    assert read_record(folder / "record.json").steps + resumed.steps == whole.steps
+    assert resumed.state_digest == whole.state_digest
+
+
+@pytest.mark.parametrize("target", ["process group", "torchrun"])
+def test_a_signal_from_outside(tmp_path, target):
+    launcher = TORCHRUN.split() if target == "torchrun" else []
+    flags = [*FLAGS, "--save", tmp_path / "saved", "--async-save", "--record", tmp_path / "record.json"]
+    command = [sys.executable, *launcher, "-m", "reftrain", "train", *map(str, flags)]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen(command, **options) as process:
+        assert any("lm loss" in line for line in process.stdout), process.stderr.read()
+        os.killpg(process.pid, signal.SIGTERM)  # torchrun is alone in its group
+        log, errors = process.stdout.read(), process.stderr.read()
+    if not launcher:  # torchrun reports any signal as a failure
+        assert (process.returncode, errors) == (0, "")
+    said = re.findall(r"received SIGTERM, so saving iteration (\d+) and stopping", log)
+    assert said == [(tmp_path / "saved" / TRACKER).read_text()]
+    assert_resumes_with_the_same_bits(tmp_path)
+
+
+def send(target):
+    os.kill(os.getpid() if target == "rank" else multiprocessing.parent_process().pid, signal.SIGTERM)
+
+
+class KeepsSignalling(Listener):
+    """From rank 1, in every phase after the first step."""
+
+    def __init__(self, target):
+        self.target = target
+
+    def phase_started(self, trainer, name):
+        if trainer.world.rank == 1 and trainer.progress.iteration:
+            send(self.target)
+
+
+@pytest.mark.parametrize("target", ["rank", "parent"])
+def test_signals_repeated_during_the_save_do_not_cut_it_short(tmp_path, target):
+    job = job_of([*FLAGS, "--save", tmp_path / "saved", "--record", tmp_path / "record.json"])
+    train(job, [partial(KeepsSignalling, target)])
+    steps = len(read_record(tmp_path / "record.json").steps)
+    assert (steps == 2) if target == "rank" else (steps < 5000)
+    assert int((tmp_path / "saved" / TRACKER).read_text()) == steps
+
+
+class SignalsAndHangs(Listener):
+    def __init__(self, target, phase):
+        self.target, self.phase = target, phase
+
+    def phase_started(self, trainer, name):
+        if trainer.world.rank == 1 and name == self.phase:
+            send(self.target)
+            threading.Event().wait(300)
+            raise AssertionError("the signal did not end this rank")
+
+
+@pytest.mark.parametrize(
+    ("target", "phase", "why"),
+    [("parent", "build", "before the first step"), ("rank", "step", "there is no --save folder")],
+)
+def test_with_nothing_to_save_it_ends_at_once(tmp_path, target, phase, why):
+    job = job_of([*FLAGS, *(["--save", tmp_path] if phase == "build" else [])])
+    with pytest.raises(TerminatedError, match=f"{why}, so nothing was saved") as caught:
+        train(job, [partial(SignalsAndHangs, target, phase)])
+    assert (caught.value.exit_status, multiprocessing.active_children(), [*tmp_path.iterdir()]) == (143, [], [])
+
+
+def test_a_signal_before_any_rank_has_started(tmp_path, monkeypatch):
+    monkeypatch.setattr(ranks, "_start_server", partial(signal.raise_signal, signal.SIGTERM))
+    with pytest.raises(TerminatedError, match="before the first step"):
+        train(job_of([*FLAGS, "--save", tmp_path, "--exit-interval", 1]))
