@@ -1,20 +1,19 @@
 import json
-import math
 import os
 import pty
 import re
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from reftrain.data.builtin import builtin_corpus
-from reftrain.errors import RunError
 from reftrain.harness.runs import Runs
 from reftrain.suite.cases import GATHER, MXFP8, SCENARIO
-from reftrain.train.events import Listener
 from tests.helpers import reftrain, shared
 
 FLAGS = [SCENARIO, "--mock-data", "--device", "cpu", "--expert-model-parallel-size", 2, *MXFP8, *GATHER["reuse"]]
@@ -61,12 +60,25 @@ def test_lines_and_tags_have_megatrons_shape(trained):
     assert missing == {"mem-allocated-count", "load_balancing_loss"}  # the second is a constant zero there
 
 
-def test_torchrun_gives_the_same_bits(trained, tmp_path):
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
-    done = reftrain("train", *FLAGS, "--record", tmp_path / "record.json", launcher=torchrun)
-    assert done.returncode == 0, done.stderr
+def test_two_torchrun_agents_as_two_nodes_give_the_same_bits(trained, tmp_path):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        port = unused.getsockname()[1]
+
+    def node(number):
+        place = f"--nnodes 2 --node-rank {number} --nproc-per-node 1 --master-addr 127.0.0.1 --master-port {port}"
+        torchrun = ["-m", "torch.distributed.run", "--local-addr", "127.0.0.1", *place.split()]
+        environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        outputs = ["--record", tmp_path / "record.json", "--save", tmp_path / "saved"]
+        return reftrain("train", *FLAGS, *outputs, launcher=torchrun, env=environment)
+
+    with ThreadPoolExecutor(2) as nodes:
+        for done in nodes.map(node, range(2)):
+            assert done.returncode == 0, done.stderr
     record = json.loads((tmp_path / "record.json").read_text())
     assert (record["steps"], record["state_digest"]) == (trained[2]["steps"], trained[2]["state_digest"])
+    for shard in ("saved/iter_0000005/__0_0.distcp", "saved/iter_0000005/__1_0.distcp"):
+        assert (tmp_path / shard).read_bytes() == (trained[0] / shard).read_bytes()
 
 
 @pytest.mark.parametrize("flags", ["", "--bf16 --fp8-format hybrid --fp8-param-gather --moe-aux-loss-coeff 1e-2"])
@@ -96,17 +108,3 @@ def test_closed_pipe_ends_quietly():
         process.stdout.readline()
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 141)
-
-
-class Poisons(Listener):
-    def __init__(self, folder):
-        pass
-
-    def gradients_ready(self, trainer):
-        if trainer.progress.iteration == 1 and trainer.world.rank == 3:
-            trainer.buckets[0].grad_shard[0, 0] = math.inf
-
-
-def test_non_finite_gradient_stops_every_rank(matrix):
-    with pytest.raises(RunError, match=r"iteration 2: .* gradient norm inf; stopped before the update"):
-        matrix.run("poisoned", "--no-check-for-nan-in-loss-and-grad", observer=Poisons)

@@ -1,0 +1,59 @@
+"""A non-finite loss or gradient on one rank stops every rank before the update, whatever the flags say."""
+
+import math
+import os
+from functools import partial
+
+import pytest
+import torch
+
+from reftrain.errors import RunError
+from reftrain.harness.ranks import run_ranks
+from reftrain.harness.start import prepare
+from reftrain.suite.cases import GATHER, MXFP8, OVERLAP, SCENARIO
+from reftrain.train import trainer as loop
+from reftrain.train.events import Listener
+from reftrain.train.folders import TRACKER
+from tests.helpers import job_of
+
+FLAGS = [SCENARIO, "--mock-data", "--device", "cpu", "--ranks", 2, "--expert-model-parallel-size", 2]
+FLAGS += ["--save-interval", 1, "--no-check-for-nan-in-loss-and-grad", "--clip-grad", 0]
+
+
+class Poisons(Listener):
+    """Rank 1's second step. Either fault leaves the other figure finite."""
+
+    def __init__(self, what):
+        self.what = what
+
+    def stepped(self, trainer, step):
+        self.trainer, self.state = trainer, [piece.values.clone() for piece in trainer.owned_state()]
+        if self.what == "loss" and trainer.world.rank == 1:
+            cross_entropy = loop.cross_entropy
+            loop.cross_entropy = lambda *arguments: cross_entropy(*arguments) + math.nan
+
+    def gradients_ready(self, trainer):
+        if self.what == "gradient" and trainer.world.rank == 1 and trainer.progress.iteration == 1:
+            next(bucket for bucket in trainer.buckets if bucket.layout.kind.is_expert).grad_shard[0, 0] = math.inf
+
+
+def stops_untouched(job, what, message, rendezvous):
+    poison = Poisons(what)
+    with pytest.raises(RunError, match=f"^iteration 2: {message}; stopped before the update"):
+        prepare(job, [lambda: poison])(rendezvous)
+    assert poison.trainer.progress.iteration == 1
+    assert all(map(torch.equal, poison.state, (piece.values for piece in poison.trainer.owned_state())))
+    poison.trainer.world.host.barrier()
+
+
+@pytest.mark.parametrize(
+    ("what", "flags", "message"),
+    [
+        ("loss", [], r"the loss is nan and the gradient norm [\d.]+"),
+        ("gradient", [*MXFP8, *GATHER["reuse"], *OVERLAP], r"the loss is [\d.]+ and the gradient norm inf"),
+    ],
+    ids=["loss", "gradient"],
+)
+def test_every_rank_stops_with_its_state_untouched(tmp_path, what, flags, message):
+    run_ranks(partial(stops_untouched, job_of([*FLAGS, *flags, "--save", tmp_path]), what, message), 2, timeout=120)
+    assert sorted(os.listdir(tmp_path)) == ["iter_0000001", TRACKER]
