@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import contextmanager
 from functools import partial
 
 import pytest
@@ -41,18 +42,27 @@ def assert_resumes_with_the_same_bits(folder):
     assert resumed.state_digest == whole.state_digest
 
 
-@pytest.mark.parametrize("target", ["process group", "torchrun"])
-def test_a_signal_from_outside(tmp_path, target):
-    launcher = TORCHRUN.split() if target == "torchrun" else []
-    flags = [*FLAGS, "--save", tmp_path / "saved", "--async-save", "--record", tmp_path / "record.json"]
+@contextmanager
+def signalled_once_training(folder, *launcher):
+    flags = [*FLAGS, "--save", folder / "saved", "--async-save", "--record", folder / "record.json"]
     command = [sys.executable, *launcher, "-m", "reftrain", "train", *map(str, flags)]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
     with subprocess.Popen(command, **options) as process:
         assert any("lm loss" in line for line in process.stdout), process.stderr.read()
-        os.killpg(process.pid, signal.SIGTERM)  # torchrun is alone in its group
-        log, errors = process.stdout.read(), process.stderr.read()
-    if not launcher:  # torchrun reports any signal as a failure
-        assert (process.returncode, errors) == (0, "")
+        os.killpg(process.pid, signal.SIGTERM)
+        yield process
+
+
+def test_a_signal_to_the_whole_group_which_also_kills_the_logs_reader(tmp_path):
+    with signalled_once_training(tmp_path) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == ("", 0)
+    assert_resumes_with_the_same_bits(tmp_path)
+
+
+def test_a_signal_to_torchrun(tmp_path):
+    with signalled_once_training(tmp_path, *TORCHRUN.split()) as process:  # it is alone in its group
+        log = process.stdout.read()
     said = re.findall(r"received SIGTERM, so saving iteration (\d+) and stopping", log)
     assert said == [(tmp_path / "saved" / TRACKER).read_text()]
     assert_resumes_with_the_same_bits(tmp_path)

@@ -6,10 +6,11 @@ group reaches every rank twice, once directly and once through its parent.
 
 import os
 import signal
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.process import BaseProcess
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TextIO
 
 from reftrain.errors import ReftrainError, RunError
 from reftrain.record import PhaseName, Step
@@ -23,17 +24,53 @@ class TerminatedError(ReftrainError):
     exit_status = 128 + signal.SIGTERM
 
 
+class _ExpendableOutput:
+    """A signal to `reftrain train | tee log` also kills the reader, and that must not cost the checkpoint."""
+
+    def __init__(self, stream: TextIO, signalled: Callable[[], bool]) -> None:
+        self._stream, self._signalled = stream, signalled
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._forgiving():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._forgiving():
+            self._stream.flush()
+
+    @contextmanager
+    def _forgiving(self) -> Iterator[None]:
+        try:
+            yield
+        except BrokenPipeError:
+            if not self._signalled():
+                raise
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+
+
 class SaveOnSigterm(Listener):
     """In a rank. Until its first step, the signal kills it: no rank can have finished a step without it."""
 
     def __init__(self) -> None:
-        self._listening = False
+        self._listening = self._signalled = False
 
     def phase_started(self, trainer: "Trainer", name: PhaseName) -> None:
         if name == "step" and trainer.spec.checkpoint.save and not self._listening:
-            self._listening = True
-            signal.signal(signal.SIGTERM, lambda *_: trainer.request_stop())
-            signal.siginterrupt(signal.SIGTERM, False)  # or a collective's or a save's system call could fail
+            self._listen(trainer)
+
+    def _listen(self, trainer: "Trainer") -> None:
+        def stop(*_: object) -> None:
+            self._signalled = True
+            trainer.request_stop()
+
+        self._listening = True
+        sys.stdout = _ExpendableOutput(sys.stdout, lambda: self._signalled)
+        signal.signal(signal.SIGTERM, stop)
+        signal.siginterrupt(signal.SIGTERM, False)  # or a collective's or a save's system call could fail
 
     def stepped(self, trainer: "Trainer", step: Step) -> None:
         if trainer.stopping and trainer.world.rank == 0:
