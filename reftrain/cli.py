@@ -12,6 +12,7 @@ from pathlib import Path
 from reftrain import __version__
 from reftrain.config import catalog
 from reftrain.errors import InputError, ReftrainError
+from reftrain.harness.full_disk import reporting_a_full_disk
 from reftrain.ledger.explanation import ARMS
 from reftrain.suite.settings import TIERS, add_options
 
@@ -26,6 +27,8 @@ the command line override its flags. Without one, a small built-in model trains 
   --without FLAG     remove a flag and its value; repeatable
   --device D         auto, cpu or cuda
   --mxfp8-backend B  auto, torch, triton or te
+
+With --save, SIGTERM saves after the current step and stops.
 """
 
 
@@ -195,26 +198,42 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    arguments = sys.argv[1:] if argv is None else list(argv)
-    try:
-        # Megatron's flags are not argparse's business: they must be kept in order, and refused by name.
-        if arguments[:1] == ["train"]:
-            _train(arguments[1:])
-        elif arguments[:1] == ["explain"]:
-            _explain(arguments[1:])
-        elif arguments[:1] == ["compare"]:
+def _run(arguments: Sequence[str]) -> int:
+    # Megatron's flags are not argparse's business: they must be kept in order, and refused by name.
+    match arguments:
+        case ["train", *rest]:
+            _train(rest)
+        case ["explain", *rest]:
+            _explain(rest)
+        case ["compare", *_]:
             return _compare(_parser().parse_args(arguments))
-        elif arguments[:1] == ["baselines"]:
-            return _baselines(arguments[1:])
-        else:
+        case ["baselines", *rest]:
+            return _baselines(rest)
+        case _:
             _build_data(_parser().parse_args(arguments))
+    return 0
+
+
+def _drop_unwritable_output() -> None:
+    """Or Python would try again as it exits, complain, and change the exit status."""
+    try:
+        print(end="", flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        with reporting_a_full_disk():
+            status = _run(sys.argv[1:] if argv is None else list(argv))
+            print(end="", flush=True)
+            return status
     except ReftrainError as error:
         print(f"reftrain: error: {error}", file=sys.stderr)
         return error.exit_status
     except BrokenPipeError:  # whoever read our output has had enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except KeyboardInterrupt:
         return 130
-    return 0
+    finally:
+        _drop_unwritable_output()

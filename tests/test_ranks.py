@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from functools import partial
+from multiprocessing.context import ForkServerProcess
 from pathlib import Path
 
 import pytest
@@ -121,6 +122,46 @@ def test_stopping_the_parent_leaves_no_process(tmp_path, stop):
     (os.killpg if stop == signal.SIGINT else os.kill)(parent.pid, stop)
     parent.wait(60)
     eventually(lambda: not alive(session))
+
+
+def once_released(folder):
+    eventually((folder / "released").exists)
+    return lambda rendezvous: (folder / "ran").touch()
+
+
+class SlowToArrive:
+    """Holds a rank back while it is unpickled, as a server that is still importing torch would."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __reduce__(self):
+        return once_released, (self.folder,)
+
+
+def test_a_rank_that_is_born_after_its_parent_gave_up_does_not_run(tmp_path, monkeypatch):
+    start, born = ForkServerProcess.start, []
+
+    def interrupted(process):
+        start(process)
+        born.append(process)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(ForkServerProcess, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        run_ranks(SlowToArrive(tmp_path), 1)
+    (tmp_path / "released").touch()
+    born[0].join()
+    assert (born[0].exitcode, (tmp_path / "ran").exists()) == (0, False)
+
+
+def write_to_a_full_disk(rendezvous):
+    Path("/dev/full").write_text("more")
+
+
+def test_a_full_disk_is_one_line():
+    with pytest.raises(RunError, match=r"^cannot write the output: No space left on device$"):
+        run_ranks(write_to_a_full_disk, 1)
 
 
 def test_a_broken_run_is_made_once_and_spoils_no_other(tmp_path):

@@ -19,6 +19,7 @@ from typing import Any
 
 from reftrain.errors import ReftrainError, RunError
 from reftrain.harness import postmortem
+from reftrain.harness.full_disk import reporting_a_full_disk
 
 # Called in each rank with the address at which the ranks meet. It must be picklable.
 RankMain = Callable[[str], None]
@@ -55,7 +56,7 @@ def run_ranks(
             for rank in range(count):
                 receiver, sender = context.Pipe(duplex=False)
                 variables = {**rank_environment(rank, count), **(environment or {})}
-                process = context.Process(target=_rank, args=(main, f"file://{meeting}/store", variables, logs, sender))
+                process = context.Process(target=_rank, args=(main, Path(meeting), variables, logs, sender))
                 process.start()
                 sender.close()
                 ranks.append((process, receiver))
@@ -138,8 +139,10 @@ def _next_message(rank: int, process: BaseProcess, receiver: Connection) -> Any:
     return 0.0, RunError(f"rank {rank} {postmortem.how_it_ended(process.exitcode or 0)}")
 
 
-def _rank(main: RankMain, address: str, environment: dict[str, str], logs: Path | None, parent: Connection) -> None:
+def _rank(main: RankMain, meeting: Path, environment: dict[str, str], logs: Path | None, parent: Connection) -> None:
     global _parent
+    if not meeting.exists():
+        return  # the parent gave up while the server was starting. torch would wait for this folder, holding the GIL
     _parent, rank = parent, int(environment["RANK"])
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent takes Ctrl-C, and stops everyone
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
@@ -155,7 +158,8 @@ def _rank(main: RankMain, address: str, environment: dict[str, str], logs: Path 
             import torch
 
             torch.set_num_threads(int(threads.partition(",")[0]))
-        main(address)
+        with reporting_a_full_disk():
+            main(f"file://{meeting}/store")
     except Exception as error:
         failed = time.monotonic()
         if logs:
