@@ -7,21 +7,22 @@ import subprocess
 import sys
 import time
 from functools import partial
+from importlib import import_module
+from multiprocessing.connection import wait
 from multiprocessing.context import ForkServerProcess
 from pathlib import Path
 
 import pytest
-import torch
-import torch.distributed as dist
 
 from reftrain.errors import RunError
+from reftrain.harness import ranks
 from reftrain.harness.ranks import report_progress, run_ranks
 from reftrain.harness.runs import Runs
 
 MISDEEDS = {
     "raises": lambda: int("the cause"),
     "is killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
-    "runs out of memory": lambda: torch.empty(2**60, dtype=torch.uint8),
+    "runs out of memory": lambda: import_module("torch").empty(2**58),
     "leaves": lambda: os._exit(0),
     "crashes": lambda: ctypes.string_at(0),
     "hangs": lambda: time.sleep(600),
@@ -30,6 +31,8 @@ MISDEEDS = {
 
 
 def misbehave(how, folder, rendezvous):
+    import torch.distributed as dist  # here, so that a parent of its own starts without torch
+
     rank = int(os.environ["RANK"])
     dist.init_process_group("gloo", rendezvous, world_size=3, rank=rank)
     for pid in (os.getpid(), subprocess.Popen(["sleep", "600"]).pid):
@@ -37,6 +40,7 @@ def misbehave(how, folder, rendezvous):
     print(f"hello from {rank}")
     report_progress("second act")
     dist.barrier()
+    (folder / f"{rank}.ready").touch()
     if rank == 1:
         MISDEEDS[how]()
     dist.barrier()
@@ -62,14 +66,21 @@ def eventually(condition):
         ("runs out of memory", "rank 1 failed: RuntimeError", True),
         ("leaves", "rank 1 exited with 0 before its end", False),
         ("crashes", "rank 1 was killed by SIGSEGV", True),
-        ("hangs", "no rank made progress for 10 s, in the second act\nthe others are waiting for rank 1", True),
-        ("hangs with the GIL", "no rank made progress for 10 s, in the second act\nthe others are waiting", True),
+        ("hangs", "no rank made progress for 2 s, in the second act\nthe others are waiting for rank 1", True),
+        ("hangs with the GIL", "no rank made progress for 2 s, in the second act\nthe others are waiting", True),
     ],
     ids=MISDEEDS,
 )
-def test_a_failure_gives_its_first_cause_and_every_ranks_stack_and_log(tmp_path, how, cause, has_a_stack):
+def test_a_failure_gives_its_first_cause_and_every_ranks_stack_and_log(tmp_path, monkeypatch, how, cause, has_a_stack):
+    def patient_with_a_slow_start(pipes, seconds):
+        while True:
+            started = len([*tmp_path.glob("*.ready")]) == 3
+            if (ready := wait(pipes, seconds)) or started:
+                return ready
+
+    monkeypatch.setattr(ranks, "wait", patient_with_a_slow_start)
     with pytest.raises(RunError) as caught:
-        run_ranks(partial(misbehave, how, tmp_path), 3, logs=tmp_path, timeout=10 if "hangs" in how else 120)
+        run_ranks(partial(misbehave, how, tmp_path), 3, logs=tmp_path, timeout=2 if "hangs" in how else 120)
     message = str(caught.value)
     assert message.startswith(cause)
     assert ("in <lambda>" in message) == has_a_stack
@@ -97,13 +108,15 @@ def test_a_death_is_the_cause_even_if_its_effect_is_heard_of_first(tmp_path):
 
 
 def plod(rendezvous):
-    for _ in range(36):
+    for _ in range(3):
         report_progress("long walk")
-        time.sleep(0.25)
 
 
-def test_a_slow_run_that_makes_progress_is_not_a_hang():
-    assert run_ranks(plod, 1, timeout=8) is None
+def test_each_sign_of_progress_earns_the_whole_timeout_again(monkeypatch):
+    allowed = []
+    monkeypatch.setattr(ranks, "wait", lambda pipes, seconds: allowed.append(seconds) or wait(pipes, seconds))
+    run_ranks(plod, 1, timeout=120)
+    assert allowed == [120] * 4
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "killed"])
