@@ -7,20 +7,22 @@ import subprocess
 import sys
 import time
 from functools import partial
+from importlib import import_module
+from multiprocessing.connection import wait
+from multiprocessing.context import ForkServerProcess
 from pathlib import Path
 
 import pytest
-import torch
-import torch.distributed as dist
 
 from reftrain.errors import RunError
+from reftrain.harness import ranks
 from reftrain.harness.ranks import report_progress, run_ranks
 from reftrain.harness.runs import Runs
 
 MISDEEDS = {
     "raises": lambda: int("the cause"),
     "is killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
-    "runs out of memory": lambda: torch.empty(2**60, dtype=torch.uint8),
+    "runs out of memory": lambda: import_module("torch").empty(2**58),
     "leaves": lambda: os._exit(0),
     "crashes": lambda: ctypes.string_at(0),
     "hangs": lambda: time.sleep(600),
@@ -29,6 +31,8 @@ MISDEEDS = {
 
 
 def misbehave(how, folder, rendezvous):
+    import torch.distributed as dist  # here, so that a parent of its own starts without torch
+
     rank = int(os.environ["RANK"])
     dist.init_process_group("gloo", rendezvous, world_size=3, rank=rank)
     for pid in (os.getpid(), subprocess.Popen(["sleep", "600"]).pid):
@@ -36,6 +40,7 @@ def misbehave(how, folder, rendezvous):
     print(f"hello from {rank}")
     report_progress("second act")
     dist.barrier()
+    (folder / f"{rank}.ready").touch()
     if rank == 1:
         MISDEEDS[how]()
     dist.barrier()
@@ -61,14 +66,21 @@ def eventually(condition):
         ("runs out of memory", "rank 1 failed: RuntimeError", True),
         ("leaves", "rank 1 exited with 0 before its end", False),
         ("crashes", "rank 1 was killed by SIGSEGV", True),
-        ("hangs", "no rank made progress for 10 s, in the second act\nthe others are waiting for rank 1", True),
-        ("hangs with the GIL", "no rank made progress for 10 s, in the second act\nthe others are waiting", True),
+        ("hangs", "no rank made progress for 2 s, in the second act\nthe others are waiting for rank 1", True),
+        ("hangs with the GIL", "no rank made progress for 2 s, in the second act\nthe others are waiting", True),
     ],
     ids=MISDEEDS,
 )
-def test_a_failure_gives_its_first_cause_and_every_ranks_stack_and_log(tmp_path, how, cause, has_a_stack):
+def test_a_failure_gives_its_first_cause_and_every_ranks_stack_and_log(tmp_path, monkeypatch, how, cause, has_a_stack):
+    def patient_with_a_slow_start(pipes, seconds):
+        while True:
+            started = len([*tmp_path.glob("*.ready")]) == 3
+            if (ready := wait(pipes, seconds)) or started:
+                return ready
+
+    monkeypatch.setattr(ranks, "wait", patient_with_a_slow_start)
     with pytest.raises(RunError) as caught:
-        run_ranks(partial(misbehave, how, tmp_path), 3, logs=tmp_path, timeout=10 if "hangs" in how else 120)
+        run_ranks(partial(misbehave, how, tmp_path), 3, logs=tmp_path, timeout=2 if "hangs" in how else 120)
     message = str(caught.value)
     assert message.startswith(cause)
     assert ("in <lambda>" in message) == has_a_stack
@@ -96,13 +108,15 @@ def test_a_death_is_the_cause_even_if_its_effect_is_heard_of_first(tmp_path):
 
 
 def plod(rendezvous):
-    for _ in range(36):
+    for _ in range(3):
         report_progress("long walk")
-        time.sleep(0.25)
 
 
-def test_a_slow_run_that_makes_progress_is_not_a_hang():
-    assert run_ranks(plod, 1, timeout=8) is None
+def test_each_sign_of_progress_earns_the_whole_timeout_again(monkeypatch):
+    allowed = []
+    monkeypatch.setattr(ranks, "wait", lambda pipes, seconds: allowed.append(seconds) or wait(pipes, seconds))
+    run_ranks(plod, 1, timeout=120)
+    assert allowed == [120] * 4
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "killed"])
@@ -121,6 +135,46 @@ def test_stopping_the_parent_leaves_no_process(tmp_path, stop):
     (os.killpg if stop == signal.SIGINT else os.kill)(parent.pid, stop)
     parent.wait(60)
     eventually(lambda: not alive(session))
+
+
+def once_released(folder):
+    eventually((folder / "released").exists)
+    return lambda rendezvous: (folder / "ran").touch()
+
+
+class SlowToArrive:
+    """Holds a rank back while it is unpickled, as a server that is still importing torch would."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __reduce__(self):
+        return once_released, (self.folder,)
+
+
+def test_a_rank_that_is_born_after_its_parent_gave_up_does_not_run(tmp_path, monkeypatch):
+    start, born = ForkServerProcess.start, []
+
+    def interrupted(process):
+        start(process)
+        born.append(process)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(ForkServerProcess, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        run_ranks(SlowToArrive(tmp_path), 1)
+    (tmp_path / "released").touch()
+    born[0].join()
+    assert (born[0].exitcode, (tmp_path / "ran").exists()) == (0, False)
+
+
+def write_to_a_full_disk(rendezvous):
+    Path("/dev/full").write_text("more")
+
+
+def test_a_full_disk_is_one_line():
+    with pytest.raises(RunError, match=r"^cannot write the output: No space left on device$"):
+        run_ranks(write_to_a_full_disk, 1)
 
 
 def test_a_broken_run_is_made_once_and_spoils_no_other(tmp_path):

@@ -9,8 +9,9 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -18,6 +19,7 @@ from typing import Any
 
 from reftrain.errors import ReftrainError, RunError
 from reftrain.harness import postmortem
+from reftrain.harness.full_disk import reporting_a_full_disk
 
 # Called in each rank with the address at which the ranks meet. It must be picklable.
 RankMain = Callable[[str], None]
@@ -40,23 +42,26 @@ def run_ranks(
     logs: Path | None = None,
     timeout: float | None = None,
     environment: Mapping[str, str] | None = None,
+    on_start: Callable[[Iterable[BaseProcess]], None] | None = None,
 ) -> None:
     """Run fresh ranks to their end. If one fails, or none reports progress for `timeout` seconds, stop them all.
 
     The error gives the first cause and, with a folder for `logs`, every rank's stack and last output.
     """
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOAD)
+    _start_server()
     ranks: list[tuple[BaseProcess, Connection]] = []
     with tempfile.TemporaryDirectory(prefix="reftrain-") as meeting:
         try:
             for rank in range(count):
                 receiver, sender = context.Pipe(duplex=False)
                 variables = {**rank_environment(rank, count), **(environment or {})}
-                process = context.Process(target=_rank, args=(main, f"file://{meeting}/store", variables, logs, sender))
+                process = context.Process(target=_rank, args=(main, Path(meeting), variables, logs, sender))
                 process.start()
                 sender.close()
                 ranks.append((process, receiver))
+            if on_start:
+                on_start(process for process, _ in ranks)
             _watch(ranks, timeout)
         except RunError as error:
             if logs is None:
@@ -85,6 +90,17 @@ def rank_environment(rank: int, count: int) -> dict[str, str]:
         defaults["OMP_NUM_THREADS"] = "1"
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
     return {**defaults, **os.environ, **{name: str(value) for name, value in place.items()}}
+
+
+def _start_server() -> None:
+    """It is born deaf to SIGTERM. Ranks may outlive a signal to the whole group, and only it can say how they end."""
+    forkserver.set_forkserver_preload(_PRELOAD)
+    resource_tracker.ensure_running()  # first, since starting it would unblock the signal
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        forkserver.ensure_running()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
 def _watch(ranks: list[tuple[BaseProcess, Connection]], timeout: float | None) -> None:
@@ -123,10 +139,13 @@ def _next_message(rank: int, process: BaseProcess, receiver: Connection) -> Any:
     return 0.0, RunError(f"rank {rank} {postmortem.how_it_ended(process.exitcode or 0)}")
 
 
-def _rank(main: RankMain, address: str, environment: dict[str, str], logs: Path | None, parent: Connection) -> None:
+def _rank(main: RankMain, meeting: Path, environment: dict[str, str], logs: Path | None, parent: Connection) -> None:
     global _parent
+    if not meeting.exists():
+        return  # the parent gave up while the server was starting. torch would wait for this folder, holding the GIL
     _parent, rank = parent, int(environment["RANK"])
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent takes Ctrl-C, and stops everyone
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     threading.Thread(target=_die_with_parent, daemon=True).start()
     # A forked rank starts with the server's environment, which may be older than the parent's.
     os.environ.clear()
@@ -139,7 +158,8 @@ def _rank(main: RankMain, address: str, environment: dict[str, str], logs: Path 
             import torch
 
             torch.set_num_threads(int(threads.partition(",")[0]))
-        main(address)
+        with reporting_a_full_disk():
+            main(f"file://{meeting}/store")
     except Exception as error:
         failed = time.monotonic()
         if logs:
