@@ -12,6 +12,7 @@ from typing import Any, BinaryIO, TextIO
 
 from reftrain.errors import InputError
 
+LONGEST_TEXT = 2**28  # of whatever is held whole: a JSON file, or one line of a corpus
 # UTF-32 comes first: its little-endian mark begins with UTF-16's.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -19,9 +20,10 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"PK\x03\x04")  # gzip, zstd, xz, zip
+_COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"PK\x03\x04", b"BZh91AY")  # gzip, zstd, xz, zip, bzip2
 # A NUL, or a byte that the decoder had to escape.
 _NOT_TEXT = re.compile("[\x00\udc80-\udcff]")
+_COLOUR = re.compile(r"\x1b(?:\[[0-9;?]*[A-Za-z]|\(B)")
 
 
 def _encoding(head: bytes) -> str:
@@ -51,16 +53,38 @@ def open_text(path: Path, errors: str) -> Iterator[TextIO]:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
 
 
+def without_colours(text: str) -> str:
+    return _COLOUR.sub("", text) if "\x1b" in text else text
+
+
+def too_long(what: object, most: int) -> str:
+    return f"{what} is above the {most // 2**20} MiB that it may have"
+
+
+def require_text(path: Path, text: str, first_line: int = 1) -> str:
+    """`text` must have been decoded with surrogateescape."""
+    if found := _NOT_TEXT.search(text):
+        line = first_line + text.count("\n", 0, found.start())
+        raise InputError(f"{path}, line {line}: not UTF-8 or UTF-16 text; save it as UTF-8")
+    return text
+
+
 def read_lines(path: Path) -> Iterator[str]:
-    with open_text(path, "surrogateescape") as text:
-        for number, line in enumerate(text, 1):
-            if _NOT_TEXT.search(line):
-                raise InputError(f"{path}, line {number}: not UTF-8 or UTF-16 text; save it as UTF-8")
-            yield line
+    """A file of any length, without colour codes."""
+    with open_text(path, "surrogateescape") as file:
+        for number, line in enumerate(iter(lambda: file.readline(LONGEST_TEXT + 1), ""), 1):
+            require_text(path, line, number)
+            if len(line) > LONGEST_TEXT:
+                raise InputError(too_long(f"{path}, line {number},", LONGEST_TEXT))
+            yield without_colours(line)
 
 
-def read_text(path: Path) -> str:
-    return "".join(read_lines(path))
+def read_text(path: Path, most: int = LONGEST_TEXT) -> str:
+    with open_text(path, "surrogateescape") as file:
+        # A pipe has no size, so what was read is measured too.
+        if os.fstat(file.fileno()).st_size > most or len(text := file.read(most + 1)) > most:
+            raise InputError(too_long(path, most))
+    return without_colours(require_text(path, text))
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

@@ -37,6 +37,11 @@ def test_text_and_json_lines_however_saved(tmp_path, encoding, newline):
     assert build(tmp_path, "a.jsonl", saved(lines)) == as_bytes(TEXT, "b")
 
 
+def test_colour_codes_are_dropped_unless_json_escapes_them(tmp_path):
+    assert build(tmp_path, "a.txt", b"\x1b[1;31mred\x1b[0m") == as_bytes("red")
+    assert build(tmp_path, "a.jsonl", b'\x1b[1m{"text": "\\u001b[0m"}\x1b[0m') == as_bytes("\x1b[0m")
+
+
 def test_document_units(tmp_path):
     last = "日本語\u2028x"
     assert build(tmp_path, "a", TEXT.encode(), "--document", "paragraph") == as_bytes("héllo\nwörld", last)
@@ -60,10 +65,12 @@ def test_hugging_face_tokenizer_is_not_left_to_truncate(tmp_path):
         ("a.jsonl", b'{"text": "a"}\n{"text": "cut', "a.jsonl, line 2: not one whole JSON object"),
         ("a.jsonl", b'{"body": "a"}', "line 1: no string under 'text'"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "surrogate"),
+        ("a.jsonl", b'{"id": ' + b"9" * 5000 + b"}", "too long a number"),
         ("a.txt", b"fine\ncaf\xe9\n", "a.txt, line 2: not UTF-8"),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}', mtime=0), "unpack it first"),
         ("a.txt", b"\n \n", "no text"),
     ],
+    ids=lambda value: repr(value)[:20],
 )
 def test_bad_input_is_named_and_leaves_the_old_files(tmp_path, refusal, name, content, message):
     build(tmp_path, "good.txt", b"good")

@@ -197,6 +197,11 @@ def golden(values):
     return json.dumps({"lm loss": {"start_step": 1, "end_step": 15, "step_interval": 5, "values": values}})
 
 
+def test_golden_values_from_a_colouring_printer(read):
+    run = read(golden({"1": 3.5}).replace("{", "\x1b[1;39m{\x1b[0m"), "no-ending")
+    assert list(run.losses[0].values) == [(1, 3.5)]
+
+
 def test_in_golden_values_nan_means_not_logged(read):
     resumed = read(golden({"1": "nan", "5": "nan", "15": 2, "10": 2.5}), "golden.json")
     assert (resumed.resumed, list(resumed.losses[0].values)) == (True, [(10, 2.5), (15, 2.0)])

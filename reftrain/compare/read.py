@@ -9,7 +9,7 @@ from pathlib import Path
 from reftrain.compare.records import evidence_of
 from reftrain.compare.settings import UNDER_TEST, argument_differences
 from reftrain.errors import InputError
-from reftrain.files import open_text, read_json_object
+from reftrain.files import open_text, read_json_object, without_colours
 from reftrain.megatron.events import is_event_file, read_events
 from reftrain.megatron.evidence import Evidence, Losses
 from reftrain.megatron.golden import is_golden, read_golden
@@ -20,7 +20,6 @@ _KINDS = "a record, a Megatron log, a TensorBoard file or golden values"
 _IN_A_FOLDER = re.compile(r"tfevents|\.(json|log|out|err|txt)$|^(std(out|err)|log$)", re.IGNORECASE)
 _NAMED_AS_A_RUN = re.compile(r"record|golden")
 _JSON_OBJECT = re.compile(r'\s*\{\s*("|\})(?![^\n]*\}\s*\n\s*\S)')  # and not the first of many lines
-_MOST_JSON_BYTES = 2**28
 _MOST_FILES = 20_000
 
 
@@ -64,7 +63,7 @@ def _is_other_json(path: Path) -> bool:
     if path.suffix.lower() != ".json" or _NAMED_AS_A_RUN.search(path.name):
         return False
     with open_text(path, errors="replace") as file:
-        return not re.search(r'"(state_digest|start_step)"\s*:', file.read(2**16))
+        return not re.search(r'"(state_digest|start_step)"\s*:', without_colours(file.read(2**16)))
 
 
 def _read_file(path: Path) -> Evidence:
@@ -74,10 +73,8 @@ def _read_file(path: Path) -> Evidence:
         if is_event_file(raw.read(12)) or "tfevents" in path.name:
             return read_events(path)
     with open_text(path, errors="replace") as file:
-        if path.suffix.lower() != ".json" and not _JSON_OBJECT.match(file.read(2**16)):
+        if path.suffix.lower() != ".json" and not _JSON_OBJECT.match(without_colours(file.read(2**16))):
             return read_log(path)
-    if path.stat().st_size > _MOST_JSON_BYTES:
-        raise InputError(f"{path} is above the {_MOST_JSON_BYTES // 2**20} MiB that a JSON file may have")
     if is_golden(fields := read_json_object(path)):
         return read_golden(path, fields)
     if fields.keys() & {"state_digest", "ranks"}:

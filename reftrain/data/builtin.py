@@ -10,12 +10,14 @@ from reftrain.data.indexed import Corpus
 
 _ODDS = (0.5, 0.25, 0.125, 0.125)
 _MOST_WORDS = 1024
+_MOST_TOKENS = 2**26
 
 
 def builtin_corpus(vocabulary: int, mean_length: int, seed: int, documents: int = 2048) -> Corpus:
     """The last token of the vocabulary ends each document."""
     # RandomState, unlike Generator, promises the same stream in every NumPy release.
     random = np.random.RandomState(seed)
+    documents = min(documents, _MOST_TOKENS // mean_length)
     words = max(1, min(vocabulary - 1, _MOST_WORDS))
     successors = random.randint(words, size=(words, len(_ODDS)))
     lengths = random.randint(mean_length // 2 + 1, mean_length * 3 // 2 + 2, documents, np.int32)

@@ -1,5 +1,6 @@
 """Megatron's .bin and .idx token files."""
 
+import os
 import struct
 from array import array
 from collections.abc import Iterable, Sequence
@@ -31,8 +32,18 @@ class Corpus:
     byte_offsets: Tokens
 
     def document(self, index: int) -> Tokens:
-        start = int(self.byte_offsets[index]) // self.tokens.itemsize
-        return self.tokens[start : start + int(self.lengths[index])]
+        start, askew = divmod(int(self.byte_offsets[index]), self.tokens.itemsize)
+        stop = start + int(self.lengths[index])
+        if askew or not 0 <= start <= stop <= len(self.tokens):
+            raise InputError(f"the index of {self.name} is damaged: document {index:,} does not lie on its tokens")
+        return self.tokens[start:stop]
+
+    def count_tokens(self, documents: range) -> int:
+        """From the index alone."""
+        lengths = self.lengths[documents.start : documents.stop]
+        if lengths.min(initial=0) < 0 or (count := int(lengths.sum(dtype=np.int64))) > len(self.tokens):
+            raise InputError(f"the index of {self.name} is damaged: its documents' lengths do not add up")
+        return count
 
 
 def _paths(prefix: str) -> tuple[Path, Path]:
@@ -41,7 +52,7 @@ def _paths(prefix: str) -> tuple[Path, Path]:
 
 def open_corpus(prefix: str) -> Corpus:
     """Map both files; neither is read."""
-    if prefix.endswith((".bin", ".idx")) and not _paths(prefix)[1].exists():
+    if prefix.endswith((".bin", ".idx")) and not os.path.exists(_paths(prefix)[1]):
         prefix = prefix[:-4]
     data, index = _paths(prefix)
     try:
@@ -64,7 +75,12 @@ def open_corpus(prefix: str) -> Corpus:
     offsets = np.memmap(index, "<i8", "r", _HEADER.size + 4 * count, (count,))
     if (expected := int(offsets[-1]) + int(lengths[-1]) * dtype.itemsize) != data_bytes:
         raise InputError(f"{data} has {data_bytes:,} bytes, but {index} describes {expected:,}")
-    return Corpus(str(data), np.memmap(data, dtype, "r"), lengths, offsets)
+    if data_bytes % dtype.itemsize:
+        raise InputError(f"{data} has {data_bytes:,} bytes, which is not a whole number of tokens")
+    try:
+        return Corpus(str(data), np.memmap(data, dtype, "r"), lengths, offsets)
+    except OSError as error:
+        raise InputError(f"--data-path: cannot map {data}: {error.strerror}") from error
 
 
 def write_corpus(prefix: str, documents: Iterable[Sequence[int] | Tokens], vocabulary: int) -> Corpus:

@@ -25,7 +25,7 @@ class Part:
     seq_length: int
 
     def tokens(self) -> int:
-        return int(self.corpus.lengths[self.documents.start : self.documents.stop].sum(dtype=np.int64))
+        return self.corpus.count_tokens(self.documents)
 
     def epochs(self) -> int:
         return -(-(self.wanted * self.seq_length + 1) // self.tokens())

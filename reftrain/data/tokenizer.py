@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from reftrain.errors import InputError
-from reftrain.files import read_json_object
+from reftrain.files import LONGEST_TEXT, read_json_object
 
 
 @dataclass(frozen=True)
@@ -14,10 +14,11 @@ class Tokenizer:
     size: int
     end_of_document: int | None
     encode: Callable[[list[str]], Sequence[Sequence[int]]]
+    longest_document: int = 2**24  # in characters: Hugging Face's tokenizers take over 100 bytes for each
 
 
 # UTF-8 never uses the byte 255, so it is free to end documents.
-BYTES = Tokenizer(256, 255, lambda texts: [list(text.encode()) for text in texts])
+BYTES = Tokenizer(256, 255, lambda texts: [memoryview(text.encode()) for text in texts], LONGEST_TEXT)
 
 
 def load_tokenizer(name: str, flag: str) -> Tokenizer:
