@@ -128,8 +128,24 @@ def test_unknown_value_matters_only_when_read(tmp_path, name):
     ],
 )
 def test_unknown_that_could_hide_flags_is_refused(tmp_path, script):
+    words = flags_of(tmp_path, script.format(run=RUN))
     with pytest.raises(InputError, match="may hold more flags"):
-        Flags(flags_of(tmp_path, script.format(run=RUN)), [])
+        Flags(words, [])
+    assert Flags(words, ["--lr", "5", "--without", "unknown-flags"]).get("lr") == 5
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        'C="{run} --a $A"\nsbatch <<EOF\n#SBATCH -N 1\nsrun bash -x -c "$C" | tee \\$ID.log\nEOF',
+        "sbatch --wait <<-EOF\n\tB=$A\n\t{run} \\\n\t--a \\$B\n\tEOF",
+        "bash <<'EOF'\nA=4\n{run} --a $A\nEOF",
+        "cat <<EOF\n{run} --a 5\nEOF\n{run} --a $A",
+        "if which x; then P=pretrain_a.py; else P=pretrain_b.py; fi\npython $P --a $A",
+    ],
+)
+def test_the_command_may_be_handed_on(tmp_path, script):
+    assert flags_of(tmp_path, f"A=4\n{script.format(run=RUN)}") == ["--a", "4"]
 
 
 @pytest.mark.parametrize("folder", ['$(dirname "$0")', '$(cd "$(dirname "${BASH_SOURCE[0]}")" &>/dev/null && pwd)'])
@@ -146,6 +162,8 @@ def test_sourced_file_and_guards(tmp_path, folder):
         (f"{RUN} --a 1\n{RUN} --a 2", "two different training commands: line 1 .* line 2"),
         (f'A=1\nB="open\n{RUN} --a', "cannot parse line"),
         (f"[ $# -eq 0 ] && exit\n{RUN} --a 1", "exits on line 1"),
+        (f"\n{RUN} $ARGS", r"no training command.*\$ARGS on line 2 .* is not set"),
+        ("A=1\nB=<your path>\n", "cannot parse line 2 .*B=<your path>"),
         ("f() { f; }\nf", "calls itself"),
     ],
 )

@@ -134,13 +134,16 @@ NO_EFFECT: dict[str, dict[str, Kind]] = {
             """mscale mscale-all-dim rotary-scaling-factor max-position-embeddings fp8-margin
             fp8-amax-history-len fp8-amax-compute-algo""",
         ),
-        **each(SWITCH, "sequence-parallel tp-comm-overlap no-position-embedding"),
+        **each(
+            SWITCH, "sequence-parallel tp-comm-overlap no-position-embedding no-async-tensor-model-parallel-allreduce"
+        ),
     },
     "reftrain manages its own processes, loading and checkpoint files": {
         **each(
             TEXT,
             """distributed-backend num-workers num-dataset-builder-threads data-cache-path merge-file
-            manual-gc-interval empty-unused-memory-level dist-ckpt-strictness rerun-mode""",
+            manual-gc-interval empty-unused-memory-level dist-ckpt-strictness rerun-mode async-strategy
+            tiktoken-pattern""",
         ),
         **each(
             SWITCH,
@@ -148,11 +151,12 @@ NO_EFFECT: dict[str, dict[str, Kind]] = {
             manual-gc use-cpu-initialization auto-detect-ckpt-format ckpt-fully-parallel-load
             no-ckpt-fully-parallel-save ckpt-assume-constant-structure use-persistent-ckpt-worker
             dist-ckpt-optim-fully-reshardable distrib-optim-fully-reshardable-mem-efficient
-            dist-ckpt-save-pre-mcore-014""",
+            dist-ckpt-save-pre-mcore-014 ckpt-fully-parallel-save async-ckpt-use-cpu-shm verify-integrity""",
         ),
     },
     "training draws no random numbers": each(SWITCH, "no-load-rng no-save-rng"),
     "a non-finite loss or gradient always stops the run": each(SWITCH, "no-check-for-nan-in-loss-and-grad"),
+    "SIGTERM always saves and exits": each(SWITCH, "exit-signal-handler"),
     "reftrain does not log or profile this": {
         **each(
             TEXT,
@@ -171,6 +175,9 @@ NO_EFFECT: dict[str, dict[str, Kind]] = {
 KINDS = NEUTRAL | ARCHITECTURE | SETTINGS | {name: kind for flags in NO_EFFECT.values() for name, kind in flags.items()}
 
 ALIASES = {"moe-router-padding-for-quantization": "moe-router-padding-for-fp8"}
+
+# The value of each is a list in Python's syntax, which stays one word.
+PYTHON_LISTS = {"moe-layer-freq"}
 
 # Each group says one thing in several ways. The command line's way replaces the launch file's.
 ALTERNATIVES = [

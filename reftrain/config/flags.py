@@ -14,6 +14,10 @@ from typing import Any
 from reftrain.config import catalog, unknown
 from reftrain.errors import InputError
 
+# Stands for unknown words that could be flags, so that --without can remove them.
+_HIDDEN = "unknown-flags"
+_MOST_LISTED = 50
+
 
 @dataclass
 class Given:
@@ -56,7 +60,7 @@ def group(words: Iterable[str], kinds: Mapping[str, catalog.Kind]) -> list[Given
         elif last and _takes(last, word, kinds):
             last.values.append(word)
         elif unknown.as_shell_sees(word) is None:
-            raise InputError(f"the training command may hold more flags: {unknown.why(word)}")
+            flags.append(Given(_HIDDEN, doubt=unknown.why(word)))
         elif unknown.known_part(word):
             after = f" after --{last.name}" if last else ""
             hint = "; a launch file goes before the flags" if os.path.isfile(unknown.known_part(word)) else ""
@@ -120,13 +124,20 @@ class Flags:
         if not without.values:
             raise InputError("--without needs the name of a flag")
         name = _canonical(without.values[0])
-        if self._given.pop(name, None) is None and name not in self._kinds and self._refusal:
+        if self._given.pop(name, None) is None and name not in (*self._kinds, _HIDDEN) and self._refusal:
             raise InputError(f"--without {name}: there is no such flag{self._suggestion(name)}")
 
     def _refuse_unknown(self) -> None:
-        refused = [f"--{name}{self._suggestion(name)}" for name in self._given if name not in self._kinds]
+        if hidden := self._given.get(_HIDDEN):
+            raise InputError(
+                f"the training command may hold more flags: {hidden.doubt}. "
+                f"Give any such flags on the command line, with --without {_HIDDEN}"
+            )
+        refused = [name for name in self._given if name not in self._kinds]
         if refused and self._refusal:
-            raise InputError(f"{self._refusal}: {', '.join(refused)}. --without FLAG removes a flag")
+            listed = [f"--{name:.80}{self._suggestion(name)}" for name in refused[:_MOST_LISTED]]
+            listed += [f"and {len(refused) - _MOST_LISTED:,} more"] if refused[_MOST_LISTED:] else []
+            raise InputError(f"{self._refusal}: {', '.join(listed)}. --without FLAG removes a flag")
         for names in catalog.ALTERNATIVES:
             if len(both := [f"--{name}" for name in names if name in self._given]) > 1:
                 raise InputError(f"give only one of {' and '.join(both)}")

@@ -1,45 +1,31 @@
-"""From a command line, with or without a launch script, to a spec and what the user should be told."""
+"""From a command line, with or without a launch file, to a spec and what the user should be told."""
 
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import takewhile
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, takewhile
 from pathlib import Path
 
 from reftrain.config import catalog, unknown
+from reftrain.config.command import Launch as Launch
+from reftrain.config.dump_launch import read_dump_launch
 from reftrain.config.flags import Flags
 from reftrain.config.resolve import resolve
-from reftrain.config.shell import read_script
+from reftrain.config.shell import LONGEST_SCRIPT
+from reftrain.config.shell_launch import read_shell_launch
 from reftrain.config.spec import Spec
+from reftrain.config.yaml_launch import read_yaml_launch
 from reftrain.errors import InputError
+from reftrain.files import open_text, require_text, too_long, without_colours
 
 # torchrun sets these for each rank, and every rank must read the script alike.
 _PER_RANK = {"RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "WORLD_SIZE"}
-
-
-@dataclass(frozen=True)
-class Launch:
-    launcher: list[str]  # the words before the entry script
-    flags: list[str]
-    notes: list[str]
-    entry: str = ""
-    exported: dict[str, str] = field(default_factory=dict)
-
-    def option(self, wanted: str) -> str | None:
-        for word, following in zip(self.launcher, [*self.launcher[1:], ""], strict=False):
-            name, equals, value = word.partition("=")
-            if name.replace("_", "-") == f"--{wanted}":
-                return value if equals else following
-        return None
-
-    def count(self, name: str) -> int | None:
-        """The launcher's --nproc-per-node or --nnodes."""
-        if (value := self.option(name)) is None:
-            return None
-        if not re.fullmatch(r"[1-9][0-9]*", value):
-            raise InputError(f"give --ranks: the script's --{name} is not a number ({unknown.why(value) or value})")
-        return int(value)
+_MOST_LOCAL_RANKS = 128
+_DUMP_ROW = re.compile(r"\b(adam_beta1|hidden_size|num_layers)\s+\.{3}")
+_YAML_SECTION = re.compile(r"^MODEL_ARGS *:", re.MULTILINE)
+_ITERATION_LINE = re.compile(r"\biteration +\d+/ *\d+ \| consumed samples")
 
 
 @dataclass(frozen=True)
@@ -58,34 +44,29 @@ def under_torchrun(environment: Mapping[str, str] = os.environ) -> bool:
 
 
 def read_launch(path: Path, environment: Mapping[str, str], script_arguments: Sequence[str] = ()) -> Launch:
-    """Find the script's training command: the one that hands flags to a Python file."""
-    script, found = read_script(path, script_arguments, environment), []
-    for command in script.commands:
-        if (entry := _entry_script(command.words)) is not None:
-            before, (name, *flags) = command.words[:entry], command.words[entry:]
-            found.append((command, Launch(before, flags, script.notes, name, command.exported)))
-    if not found and script.exit:
-        raise InputError(f"the script exits on {script.exit}, before any training command. Does it need arguments?")
-    if not found:
-        raise InputError(f"{path} has no training command, such as `torchrun pretrain_gpt.py --flags`")
-    (first, launch), *others = found
-    for command, other in others:
-        if other.flags != launch.flags:
-            if not (doubt := command.doubt or first.doubt):
-                raise InputError(f"two different training commands: {first.place} and {command.place}")
-            launch = replace(launch, flags=unknown.either(launch.flags, other.flags, doubt))
+    """A bash script, Megatron's YAML or a log, told apart by their text. The file is read once, so it may be a pipe."""
+    # Dying ranks leave broken characters in a log. In the other kinds they are refused below.
+    with open_text(path, "surrogateescape") as file:
+        blocks = iter(partial(file.read, LONGEST_SCRIPT + 1), "")
+        head = next(blocks, "")
+        if not (text := without_colours(head)).strip() and len(head) <= LONGEST_SCRIPT:
+            raise InputError(f"{path} is empty")
+        is_script = text.startswith("#!")
+        if len(head) > LONGEST_SCRIPT or (not is_script and _DUMP_ROW.search(text)):
+            launch = None if is_script or "\0" * 64 in head else read_dump_launch(path, chain([head], blocks))
+            if not launch and len(head) > LONGEST_SCRIPT:
+                raise InputError(f"{too_long(path, LONGEST_SCRIPT)}, unless it is a log with an argument dump")
+            if not launch:
+                raise InputError(f"the argument dump in {path} lacks its start, the `--- arguments ---` line")
+        elif not is_script and (path.suffix.lower() in (".yaml", ".yml") or _YAML_SECTION.search(text)):
+            launch = read_yaml_launch(path, require_text(path, text), environment)
+        elif not is_script and _ITERATION_LINE.search(text):
+            raise InputError(f"{path} is a log with no argument dump; Megatron's rank 0 prints one as it starts")
+        else:
+            return read_shell_launch(path, require_text(path, text), environment, script_arguments)
+    if script_arguments:
+        raise InputError(f"unexpected {script_arguments[0]!r}: only a bash script takes arguments, and {path} is not")
     return launch
-
-
-def _entry_script(words: list[str]) -> int | None:
-    names = [unknown.known_part(word) for word in words]
-    for i, name in enumerate(names):
-        rest = " ".join(names[i + 1 :])
-        if name.endswith(".py") and (
-            re.search(r"--num.layers\b", rest) or (os.path.basename(name).startswith("pretrain") and "--" in rest)
-        ):
-            return i
-    return None
 
 
 def split_arguments(arguments: Sequence[str]) -> tuple[list[str], Sequence[str]]:
@@ -111,7 +92,13 @@ def read_job(arguments: Sequence[str], environment: Mapping[str, str] = os.envir
         if ranks not in (None, world):
             raise InputError(f"--ranks {ranks} disagrees with the {world} ranks that torchrun started")
         ranks = world
-    spec = resolve(flags, ranks or launch.count("nproc-per-node") or flags.get("expert-model-parallel-size", 1))
+    count = ranks or launch.count("nproc-per-node") or flags.get("expert-model-parallel-size", 1)
+    if count > _MOST_LOCAL_RANKS and not torchrun:
+        raise InputError(
+            f"{count:,} ranks are above the {_MOST_LOCAL_RANKS} that reftrain starts on one machine: "
+            "give a smaller --ranks, or use torchrun"
+        )
+    spec = resolve(flags, count)
     record = flags.get("record")
 
     notes = list(launch.notes)

@@ -11,6 +11,7 @@ from reftrain.config.flags import Flags
 from reftrain.config.resolve import require, require_multiple, vocabulary
 
 Version = Literal["0.14", "0.20"]
+_LONGEST_PATTERN = 4096
 
 _MODELLED = {
     **each(
@@ -40,7 +41,7 @@ _IRRELEVANT = {
         moe-input-jitter-eps moe-expert-capacity-factor moe-token-drop-policy rope-scaling-factor rope-type
         cp-comm-type rampup-batch-size lr-wsd-decay-style lr-wsd-decay-iters lr-wsd-decay-samples decoupled-lr
         decoupled-min-lr start-weight-decay end-weight-decay exit-duration-in-mins save-retain-interval
-        train-data-path valid-data-path test-data-path data-args-path dataloader-type tiktoken-pattern
+        train-data-path valid-data-path test-data-path data-args-path dataloader-type step-batch-size-schedule
         check-weight-hash-across-dp-replicas-interval embedding-init-method-std weight-decay-incr-style local-rank
         one-logger-project one-logger-run-name tiktoken-special-tokens tiktoken-num-special-tokens""",
     ),
@@ -49,7 +50,7 @@ _IRRELEVANT = {
         """recompute-activations moe-layer-recompute moe-pad-expert-input-to-capacity moe-shared-expert-overlap
         moe-router-force-load-balancing apply-query-key-layer-scaling apply-layernorm-1p squared-relu
         rotary-interleaved use-rope-scaling calculate-per-token-loss ddp-average-in-collective eod-mask-loss
-        reset-position-ids reset-attention-mask exit-signal-handler ckpt-fully-parallel-save
+        reset-position-ids reset-attention-mask
         exit-on-missing-checkpoint log-energy log-straggler no-log-loss-scale-to-tensorboard one-logger-async
         no-initialization init-method-xavier-uniform distribute-saved-activations no-overlap-p2p-communication""",
     ),
@@ -177,6 +178,7 @@ def resolve_megatron(flags: Flags, version: Version, ranks: int) -> MegatronSpec
 
 def _moe_layers(pattern: str, layers: int) -> tuple[bool, ...]:
     """Every Nth layer, or a list such as `([0]*3+[1]*58)`."""
+    require(len(pattern) <= _LONGEST_PATTERN, f"--moe-layer-freq is longer than {_LONGEST_PATTERN:,} characters")
     if re.fullmatch(r"[1-9]\d*", pattern):
         return tuple(layer % int(pattern) == 0 for layer in range(layers))
     text, run = re.sub(r"[\s,]", "", pattern), r"\[([01]*)\]"

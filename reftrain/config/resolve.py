@@ -25,8 +25,21 @@ from reftrain.data.tokenizer import load_tokenizer
 from reftrain.errors import InputError
 from reftrain.files import read_json_object
 
+# Far above any real job. Beyond them, even working out that a run cannot fit would not fit.
+_LIMITS = {
+    "num-layers": 1024,
+    "num-experts": 4096,
+    "seq-length": 2**20,
+    **dict.fromkeys(("hidden-size", "ffn-hidden-size", "moe-ffn-hidden-size"), 2**20),
+    **dict.fromkeys(("num-attention-heads", "kv-channels", "micro-batch-size"), 2**14),
+    **dict.fromkeys(("vocab-size", "make-vocab-size-divisible-by"), 2**24),
+}
+
 
 def resolve(flags: Flags, ranks: int) -> Spec:
+    for name, most in _LIMITS.items():
+        size = flags.check(name, 0)
+        require(size <= most, f"--{name} ({size:,}) is above the {most:,} that reftrain handles")
     for name in catalog.NEUTRAL:
         flags.get(name)
     missing = [name for name in catalog.ARCHITECTURE if flags.get(name) is None]

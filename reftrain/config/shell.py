@@ -13,13 +13,16 @@ from pathlib import Path
 from tree_sitter import Node
 
 from reftrain.config import shell_tests, unknown
-from reftrain.config.shell_syntax import arguments, first_error, operands, parse, source_of
-from reftrain.config.shell_words import Scope
+from reftrain.config.shell_syntax import arguments, first_error, here_document, operands, parse, source_of
+from reftrain.config.shell_words import PARSING_COST, Scope
 from reftrain.errors import InputError
 from reftrain.files import read_text
 
 _SHELLS = ("bash", "sh")
+_SCRIPT_READERS = {*_SHELLS, "sbatch"}
+LONGEST_SCRIPT = 2**20
 _MOST_STATEMENTS = 100_000
+_DEEPEST = 100
 _MOST_TURNS = 1_000
 # Nobody uses these to ask a question, so in `mkdir x && ...` they are taken to succeed.
 _SUCCEED = {"true", ":", "echo", "set", "cd", "pushd", "popd", "mkdir", "cp", "mv", "rm", "ln", "touch", "ulimit"}
@@ -50,10 +53,10 @@ class Script:
     exit: str | None  # where it left early
 
 
-def read_script(path: Path, script_arguments: Sequence[str], environment: Mapping[str, str]) -> Script:
+def read_script(path: Path, text: str, script_arguments: Sequence[str], environment: Mapping[str, str]) -> Script:
     reader = _Reader(Scope({"@": list(script_arguments), "0": [str(path)]}, environment))
     try:
-        reader.source(path)
+        reader.source(path, text)
     except _Leave as leave:
         return Script(reader.commands, reader.notes, leave.place)
     except RecursionError:
@@ -68,26 +71,29 @@ class _Reader:
         self._functions: dict[str, Node] = {}
         self._exported: set[str] = set()
         self._doubt: str | None = None
-        self._statements = 0
+        self._statements = self._depth = 0
         self.notes: list[str] = []
         # For each function being called: the values that its local variables hide.
         self._hidden: list[dict[str, list[str]]] = []
         # Undecided branches that left early, waiting to be merged where they would arrive.
         self._left: list[tuple[str, Variables, str]] = []
 
-    def source(self, path: Path) -> Status:
+    def source(self, path: Path, text: str) -> Status:
         outer, self.scope.variables["BASH_SOURCE"] = self.scope.lookup("BASH_SOURCE") or [], [str(path)]
-        status = self._until("return", lambda: self.script(read_text(path), str(path)))
+        status = self._until("return", lambda: self.script(text, str(path)))
         self.scope.variables["BASH_SOURCE"] = outer
         return status
 
     def script(self, text: str, file: str, line_offset: int = 0) -> Status:
+        self.scope.spend(PARSING_COST * len(text))
         root = parse(text)
         outer = self.scope.file, self.scope.line_offset
         self.scope.file, self.scope.line_offset = file, line_offset
         try:
             if root.has_error:
-                raise InputError(f"cannot parse {self.scope.place(first_error(root))} as bash")
+                broken = first_error(root)
+                line = f"{text}\n".split("\n")[broken.start_point[0] :][:1]
+                raise InputError(f"cannot parse {self.scope.place(broken)} as bash: {''.join(line).strip()!r:.80}")
             return self._block(root.named_children)
         finally:
             self.scope.file, self.scope.line_offset = outer
@@ -103,6 +109,15 @@ class _Reader:
         self._statements += 1
         if self._statements > _MOST_STATEMENTS:
             raise InputError(f"{self.scope.file} runs more than {_MOST_STATEMENTS:,} statements")
+        if self._depth >= _DEEPEST:
+            raise InputError(f"{self.scope.place(node)} is more than {_DEEPEST} levels deep, or calls itself")
+        self._depth += 1
+        try:
+            return self._follow(node)
+        finally:
+            self._depth -= 1
+
+    def _follow(self, node: Node) -> Status:
         children = node.named_children
         match node.type:
             case "variable_assignment":
@@ -118,7 +133,7 @@ class _Reader:
             case "command":
                 return self._command(node)
             case "redirected_statement":
-                return self._statement(children[0])
+                return self._redirected(node)
             case "test_command":
                 return self._test(node)
             case "negated_command":
@@ -145,6 +160,15 @@ class _Reader:
             case _:
                 return None
         return True
+
+    def _redirected(self, node: Node) -> Status:
+        """A here-document is a script if a shell or sbatch reads it."""
+        command, document = node.named_children[0], here_document(node)
+        if document and command.type == "command" and _SCRIPT_READERS & set(self.scope.words(arguments(command))):
+            text, line, expands = document
+            text = self.scope.interpolate(text, line) if expands else text
+            return self._in_subshell(lambda: self._nested(text, self.scope.file, line + self.scope.line_offset))
+        return self._statement(command)
 
     def _declare(self, node: Node) -> None:
         options = "".join(text for child in node.children if (text := source_of(child)).startswith("-"))
@@ -178,6 +202,7 @@ class _Reader:
             after = before + self.scope.words(elements)
         else:
             after = ["".join(before[:1]) + (self.scope.string(value) if value else ""), *before[1:]]
+        self.scope.spend(len(after) + len("".join(after[:1])) // 100)
         self.scope.variables[name] = after
 
     def _arithmetic(self, node: Node) -> Status:
@@ -196,7 +221,7 @@ class _Reader:
             case ["set", "--", *rest]:
                 self.scope.variables["@"] = rest
                 return True
-            case ["shift", *rest] if (count := "".join(rest) or "1").isdecimal():
+            case ["shift", *rest] if re.fullmatch(r"\d{1,9}", count := "".join(rest) or "1"):
                 self.scope.variables["@"] = self.scope.variables["@"][int(count) :]
                 return True
             case _ if not words or words[0] in _SUCCEED:
@@ -213,7 +238,7 @@ class _Reader:
             case ["test", *rest]:
                 return shell_tests.evaluate(rest, patterns=False)
             case ["source" | ".", file, *_] if os.path.isfile(file):
-                return self.source(Path(file))
+                return self.source(Path(file), read_text(Path(file), LONGEST_SCRIPT))
             case ["source" | ".", *_]:
                 self.scope.unread = f"the file sourced on {self.scope.place(node)}, which was not found"
                 self.notes.append(f"not read: {self.scope.unread}")
@@ -224,7 +249,7 @@ class _Reader:
                     self.scope.variables.update({name: [self.scope.opaque(node)] for name in names})
             case ["eval", *rest]:
                 return self._with_locals(node, lambda: self._nested(" ".join(rest), *here))
-            case [*_, shell, "-c" | "-lc" | "-ec", text] if os.path.basename(shell) in _SHELLS:
+            case [*before, option, text] if _runs_a_string(before, option):
                 return self._in_subshell(lambda: self._with_locals(node, lambda: self._nested(text, *here)))
             case [name, *rest] if name in self._functions:
                 return self._with_locals(node, lambda: self._call(name, rest))
@@ -235,6 +260,7 @@ class _Reader:
     def _note_command(self, words: list[str], node: Node) -> None:
         own = (source_of(child.children[0]) for child in node.children if child.type == "variable_assignment")
         exported = {name: values[0] for name in (*self._exported, *own) if (values := self.scope.lookup(name))}
+        self.scope.spend(16 * len(self._exported))
         self.commands.append(Command(words, self.scope.place(node), self._doubt, exported))
 
     def _nested(self, text: str, file: str, line: int) -> Status:
@@ -368,6 +394,7 @@ class _Reader:
         self._merge(outcomes[0], outcomes[-1], doubt)
 
     def _merge(self, first: Variables, second: Variables, doubt: str) -> None:
+        self.scope.spend(10 * len(first))
         self.scope.variables = {
             name: self._either(name, first.get(name), second.get(name), doubt) for name in first | second
         }
@@ -376,10 +403,17 @@ class _Reader:
         first, second = ((self.scope.lookup(name) or []) if side is None else side for side in (first, second))
         if first == second:
             return first
+        self.scope.spend(sum(map(len, first + second)))
         if max(len(first), len(second)) > 1:
             return unknown.either(first, second, doubt)
         # A string of flags keeps the ones that both branches agree on.
         return [" ".join(unknown.either("".join(first).split(), "".join(second).split(), doubt))]
+
+
+def _runs_a_string(before: list[str], option: str) -> bool:
+    """As in `srun bash -x -c STRING`."""
+    shell = next((word for word in reversed(before) if not word.startswith("-")), "")
+    return os.path.basename(shell) in _SHELLS and bool(re.fullmatch(r"-[a-z]*c[a-z]*", option))
 
 
 def _assigned_names(arithmetic: str) -> list[str]:

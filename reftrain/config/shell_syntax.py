@@ -18,12 +18,12 @@ _REWRITTEN = re.compile(
 
 
 def source_of(node: Node) -> str:
-    return (node.text or b"").decode()
+    return (node.text or b"").decode(errors="surrogateescape")
 
 
 def parse(text: str) -> Node:
     """Spellings that the grammar gets wrong are rewritten first. Statements keep their line numbers."""
-    parser, source = Parser(Language(tree_sitter_bash.language())), f"{text}\n".encode()
+    parser, source = Parser(Language(tree_sitter_bash.language())), f"{text}\n".encode(errors="surrogateescape")
     rough = parser.parse(source).root_node
     literal, enclosed = set(_positions(rough, _LITERAL)), set(_positions(rough, _ENCLOSED))
     owed = 0
@@ -66,6 +66,15 @@ def arguments(command: Node) -> list[Node]:
         for redirect in node.parent.children_by_field_name("redirect"):
             arguments += redirect.children_by_field_name("destination")[1:]
     return arguments
+
+
+def here_document(statement: Node) -> tuple[str, int, bool] | None:
+    """The text that a statement is fed, the lines before it, and whether its variables are expanded."""
+    for redirect in statement.children_by_field_name("redirect"):
+        parts = {child.type: child for child in redirect.children}
+        if body := parts.get("heredoc_body"):
+            return source_of(body), body.start_point[0], not set(source_of(parts["heredoc_start"])) & set("'\"\\")
+    return None
 
 
 def commands_in(nodes: list[Node]) -> Iterator[Node]:

@@ -11,7 +11,8 @@ from fnmatch import fnmatchcase
 from tree_sitter import Node
 
 from reftrain.config import unknown
-from reftrain.config.shell_syntax import arguments, commands_in, source_of
+from reftrain.config.shell_syntax import arguments, commands_in, parse, source_of
+from reftrain.errors import InputError
 
 # Where one word ends and the next begins, in the middle of an expansion.
 _BREAK = "\2"
@@ -19,6 +20,10 @@ _BREAK = "\2"
 _QUOTES = "\3"
 _EXPANSIONS = {"expansion", "simple_expansion", "arithmetic_expansion", "command_substitution"}
 _LONGEST_VALUE = 1 << 20
+_LONGEST_TRIMMED = 4096  # trimming tries every length
+# A few lines can double a value for ever. Work is counted in characters handled, and this is seconds of it.
+_MOST_WORK = 1 << 26
+PARSING_COST = 16
 
 
 def _divide(left: int, right: int) -> int:
@@ -51,6 +56,14 @@ class Scope:
     file: str = ""
     line_offset: int = 0
     unread: str | None = None  # a sourced file that could have set anything
+    work: int = 0
+
+    def spend(self, work: int) -> None:
+        self.work += work
+        if self.work > _MOST_WORK:
+            raise InputError(
+                f"{self.file} expands too far: following it takes more than {_MOST_WORK // 2**20} MiB of text"
+            )
 
     def place(self, node: Node) -> str:
         return f"line {node.start_point[0] + 1 + self.line_offset} of {self.file}"
@@ -74,6 +87,26 @@ class Scope:
         """The value of `node` where nothing is split, as in an assignment."""
         return self._expand(node, split=False).replace(_BREAK, " ").replace(_QUOTES, "")
 
+    def interpolate(self, text: str, line: int) -> str:
+        """`text` with its variables expanded and its quotes left alone, as in a here-document."""
+        self.spend(PARSING_COST * len(text))
+        if not set(text) & set("$`"):
+            return text
+        escaped = re.sub(
+            r'\\[^"]|(\\?")', lambda found: re.sub(".", r"\\\g<0>", found[1]) if found[1] else found[0], text
+        )
+        root = parse(f'text="{escaped}"')
+        self.line_offset += line
+        try:
+            value = None if root.has_error else root.named_children[0].child_by_field_name("value")
+            if value is None:
+                return unknown.mark(f"{text!r:.60} on {self.place(root)} is not valid bash")
+            return self.string(value)
+        except RecursionError:
+            raise InputError(f"the variables on {self.place(root)} nest too deeply") from None
+        finally:
+            self.line_offset -= line
+
     def pattern(self, node: Node) -> str:
         """The same as a glob, in which whatever was quoted stands for itself."""
         if node.type == "concatenation":
@@ -83,8 +116,10 @@ class Scope:
 
     def _expand(self, node: Node, split: bool) -> str:
         source = source_of(node)
+        self.spend(len(source) + 16)
         if node.type in _EXPANSIONS:
             text = self._substitute(node, split)
+            self.spend(len(text))
             return text if len(text) < _LONGEST_VALUE else self.opaque(node)
         match node.type:
             case "concatenation" | "command_name":
@@ -150,7 +185,8 @@ class Scope:
             case ":=" | "=" if absent:
                 text = "".join(map(self.string, parts[2:]))
                 self.variables[name] = [text]
-            case "#" | "##" | "%" | "%%" if seen == text:
+            case "#" | "##" | "%" | "%%" if seen == text and len(text) <= _LONGEST_TRIMMED:
+                self.spend(16 * len(text))
                 text = _trim(text, action, "".join(map(self.string, parts[2:])))
             case None | ":-" | "-" | ":=" | "=" | ":?" | "?":
                 pass
@@ -186,7 +222,7 @@ class Scope:
             if values is None and self.unread:
                 values = [self._unset(source_of(name), node)]
             return source_of(name), values or [], selector
-        if source_of(name).isdigit() and selector != "0":
+        if re.fullmatch(r"\d{1,9}", source_of(name)) and selector != "0" and not index:
             return selector, self.variables["@"][int(selector) - 1 : int(selector)] or None, None
         position = self.arithmetic(index) if index else 0
         if isinstance(position, str):
@@ -225,7 +261,7 @@ def _blank(blank: str, split: bool) -> str:
 
 
 def _unescape(quoted: bytes) -> str:
-    return re.sub(r'\\\n|\\([$`"\\])', lambda found: found[1] or "", quoted.decode())
+    return re.sub(r'\\\n|\\([$`"\\])', lambda found: found[1] or "", quoted.decode(errors="surrogateescape"))
 
 
 def _trim(text: str, action: str, pattern: str) -> str:

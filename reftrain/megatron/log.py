@@ -9,28 +9,19 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from reftrain.files import open_text
-from reftrain.megatron.argument_dump import read_dump
+from reftrain.config.argument_dump import DUMP_END, DUMP_START, LONGEST_DUMP, read_dump, wrapped
+from reftrain.files import open_text, without_colours
 from reftrain.megatron.evidence import Evidence, Losses, Peaks
 
 SOURCE = "the log"
 _BLOCK = 2**20
 _LOOKAHEAD = 2**13  # longer than any record
-_LONGEST_DUMP = 2**22
 _LONGEST_RECORD = 2000
 
-
-def _wrapped(words: str) -> str:
-    return r"\s*".join(map(re.escape, words.replace(" ", "")))
-
-
-_COLOUR = re.compile(r"\x1b(?:\[[0-9;?]*[A-Za-z]|\(B)")
-_DUMP_START = re.compile(_wrapped("--- arguments ---"))
-_DUMP_END = re.compile(_wrapped("end of arguments"))
-_END = re.compile(f"\\[\\s*(?:{_wrapped('after training is done')}|{_wrapped('exiting program')})")
+_END = re.compile(f"\\[\\s*(?:{wrapped('after training is done')}|{wrapped('exiting program')})")
 _NUMBER_ENDING_A_LINE = r"\s*(\d{1,12}(?:\n\d{1,6}(?=\n))?)"
 _LOADED = re.compile(
-    f"{_wrapped('successfully loaded checkpoint from')}.{{0,1000}}?{_wrapped('at iteration')}{_NUMBER_ENDING_A_LINE}",
+    f"{wrapped('successfully loaded checkpoint from')}.{{0,1000}}?{wrapped('at iteration')}{_NUMBER_ENDING_A_LINE}",
     re.DOTALL,
 )
 _CRASHES = (
@@ -66,7 +57,7 @@ def read_log(path: Path) -> Evidence:
     run, starts = _Run(path), 0
     for text, ahead in _windows(path):
         position = 0
-        for start in _DUMP_START.finditer(text + ahead):
+        for start in DUMP_START.finditer(text + ahead):
             if start.start() >= len(text):
                 break
             run.scan(text[position : start.start()], "")
@@ -87,7 +78,7 @@ def _windows(path: Path) -> Iterator[tuple[str, str]]:
     with open_text(path, errors="replace") as file:
         ahead = ""
         while block := file.read(_BLOCK):
-            text = _COLOUR.sub("", ahead + block)
+            text = without_colours(ahead + block)
             cut = max(len(text) - _LOOKAHEAD, 0)
             cut = text.rfind("\n", max(cut - _LOOKAHEAD, 0), cut) + 1 or cut
             ahead = text[cut:]
@@ -121,9 +112,9 @@ class _Run:
     def scan(self, text: str, ahead: str) -> None:
         """Read what begins in `text`."""
         if self.in_dump:
-            end = _DUMP_END.search(text + ahead)
+            end = DUMP_END.search(text + ahead)
             self._dump += (text + ahead)[: end.start()] if end else text
-            self.in_dump = not end and len(self._dump) < _LONGEST_DUMP
+            self.in_dump = not end and len(self._dump) < LONGEST_DUMP
         squeezed = _squeezed(text)
         limit, squeezed = len(squeezed), squeezed + _squeezed(ahead)
         self._scan_iterations(squeezed, limit)

@@ -2,6 +2,15 @@
 
 import re
 
+
+def wrapped(words: str) -> str:
+    """A pattern for `words`, wherever a terminal has cut them."""
+    return r"\s*".join(map(re.escape, words.replace(" ", "")))
+
+
+DUMP_START = re.compile(wrapped("--- arguments ---"))
+DUMP_END = re.compile(wrapped("end of arguments"))
+LONGEST_DUMP = 2**22
 # A name, dots up to a fixed column, and a value. A long name leaves no room for dots.
 _ROW = re.compile(r"(?<!\w)([A-Za-z_]\w{0,99}) (\.+|(?<=\w{48} ))(?: |$)")
 _NARROWEST = 30  # of a name with its dots; less is prose that trails off
