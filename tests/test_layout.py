@@ -1,18 +1,21 @@
 from collections import Counter
 from dataclasses import replace
+from itertools import pairwise
 
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
+from reftrain.ledger.reference import count_elements
 from reftrain.model.parameters import parameters
 from reftrain.parallel.layout import plan_buckets
 from tests.helpers import scenario_spec
+from tests.test_fuzz import seeded
 
 SPEC = scenario_spec()
 PARAMETERS = parameters(SPEC.model)
 
 
-@settings(derandomize=True, deadline=None, max_examples=40, database=None)
+@seeded(40)
 @given(st.sampled_from([1, 2, 4, 8]), st.integers(1, 5), st.integers(1, 100_000))
 def test_every_row_has_one_owner_and_quantized_rows_are_owned_in_bands(expert_parallel, replicas, bucket_elements):
     ranks, owners = expert_parallel * replicas, Counter()
@@ -25,6 +28,28 @@ def test_every_row_has_one_owner_and_quantized_rows_are_owned_in_bands(expert_pa
                 owners.update((slot.parameter.name, slot.first_row + row) for row in range(count))
                 assert not slot.parameter.quantizable or slot.first_row % 32 == count % 32 == 0
     assert owners == Counter((parameter.name, row) for parameter in PARAMETERS for row in range(parameter.rows))
+
+
+@seeded(40)
+@given(
+    sizes=st.fixed_dictionaries({name: st.integers(1, 300) for name in ("hidden", "ffn", "vocab")}),
+    layers=st.integers(1, 4),
+    dense=st.booleans(),
+    replicas=st.integers(1, 7),
+    bucket_elements=st.integers(1, 200_000),
+)
+def test_any_models_shards_are_the_ledgers_and_differ_by_a_band_at_most(
+    sizes, layers, dense, replicas, bucket_elements
+):
+    model, split = replace(SPEC.model, **sizes, layers=layers, moe=None if dense else SPEC.model.moe), 1 if dense else 2
+    parallel = replace(SPEC.parallel, ranks=split * replicas, expert_parallel=split, bucket_elements=bucket_elements)
+    for rank in range(parallel.ranks):
+        buckets = plan_buckets(parameters(model), parallel, rank)
+        owned = sum((bucket.shard.stop - bucket.shard.start) * bucket.kind.width for bucket in buckets)
+        assert owned == count_elements(replace(SPEC, model=model, parallel=parallel), rank).shard
+        for bucket in buckets:
+            bands = [-(-(stop - start) // 32) for start, stop in pairwise(bucket.cuts)]
+            assert max(bands) - min(bands) <= 1
 
 
 def test_the_scenario_has_even_uneven_and_empty_shards():
