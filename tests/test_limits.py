@@ -78,7 +78,7 @@ def test_too_long_a_document(tmp_path, refusal, monkeypatch):
     assert "--document paragraph" in refusal("data", "build", tmp_path / "a.txt", "--output", tmp_path / "out")
 
 
-def test_a_dataset_larger_than_memory_opens_without_being_read(tmp_path):
+def test_a_dataset_larger_than_memory_opens_without_being_read(tmp_path, refusal):
     documents, length = 2**10, 2**29  # a TiB of 16-bit tokens, all 0
     sparse(tmp_path / "a.bin", documents * length * 2)
     index = [np.full(documents, length, "<i4"), np.arange(documents) * length * 2, np.arange(documents + 1)]
@@ -93,3 +93,4 @@ def test_a_dataset_larger_than_memory_opens_without_being_read(tmp_path):
     finally:
         tracemalloc.stop()
     assert (len(parts["train"].corpus.tokens), batch.shape) == (2**39, (1, 2**20 + 1))
+    assert "raise --seq-length" in refusal("train", "--data-path", tmp_path / "a", "--seq-length", 1)

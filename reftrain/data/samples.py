@@ -1,6 +1,7 @@
 """Cutting a corpus into training samples, in Megatron's order."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -25,10 +26,22 @@ class Part:
     seq_length: int
 
     def tokens(self) -> int:
+        return self._tokens
+
+    @cached_property
+    def _tokens(self) -> int:
         return self.corpus.count_tokens(self.documents)
 
     def epochs(self) -> int:
         return -(-(self.wanted * self.seq_length + 1) // self.tokens())
+
+    def samples_in(self, epochs: int) -> int:
+        return (epochs * self.tokens() - 1) // self.seq_length
+
+    def order_bytes(self) -> int:
+        """Whole epochs are shuffled, however few of their samples are wanted."""
+        samples = self.samples_in(self.epochs())
+        return self.epochs() * len(self.documents) * 16 + samples * (4 if samples < 2**32 else 8)
 
 
 class Samples:
@@ -36,11 +49,7 @@ class Samples:
 
     def __init__(self, part: Part, seed: int, vocabulary: int) -> None:
         self._corpus, self._seq_length, self._vocabulary = part.corpus, part.seq_length, vocabulary
-        tokens, epochs = part.tokens(), part.epochs()
-
-        def samples_in(epochs: int) -> int:
-            return (epochs * tokens - 1) // part.seq_length
-
+        epochs, samples_in = part.epochs(), part.samples_in
         documents = np.tile(np.arange(part.documents.start, part.documents.stop, dtype=np.int32), epochs)
         order = np.arange(samples_in(epochs), dtype=np.min_scalar_type(samples_in(epochs)))
         # A last epoch that is only partly needed is shuffled apart, so the full ones are all seen first.
@@ -102,10 +111,15 @@ def check_parts(parts: dict[str, Part], room_bytes: int) -> list[str]:
                 raise InputError(empty)
             notes.append(f"{empty}, so it is not evaluated")
             continue
-        order_bytes = part.epochs() * len(part.documents) * 16 + part.wanted * 4
-        if order_bytes > room_bytes:
+        if (order_bytes := part.order_bytes()) > room_bytes:
+            size = f"whose order would take {order_bytes / 2**30:,.0f} GiB on each rank"
+            if part.epochs() == 1:
+                raise InputError(
+                    f"the {name} set of {part.corpus.name} has {part.samples_in(1):,} samples, {size}: "
+                    "raise --seq-length, or lower its share of --split"
+                )
             raise InputError(
-                f"{part.wanted:,} {name} samples are {part.epochs():,} epochs of {part.corpus.name}, whose order "
-                f"would take {order_bytes / 2**30:,.0f} GiB on each rank: lower --train-samples or --train-iters"
+                f"{part.wanted:,} {name} samples are {part.epochs():,} epochs of {part.corpus.name}, {size}: "
+                "lower --train-samples or --train-iters"
             )
     return notes

@@ -14,7 +14,7 @@ class Tokenizer:
     size: int
     end_of_document: int | None
     encode: Callable[[list[str]], Sequence[Sequence[int]]]
-    longest_document: int = 2**24  # in characters: Hugging Face's tokenizers take over 100 bytes for each
+    longest_document: int = 2**26  # in characters: Hugging Face's tokenizers take over 100 bytes for each
 
 
 # UTF-8 never uses the byte 255, so it is free to end documents.
