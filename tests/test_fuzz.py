@@ -147,7 +147,7 @@ def compound(inner):
 
 
 @seeded(60)
-@given(st.recursive(st.sampled_from(["1", "7", "4096", "N", "$N", "${N}"]), compound, max_leaves=8))
+@given(st.recursive(st.sampled_from(["(-7)", "(1-N)", "4096", "N", "$N", "${N}"]), compound, max_leaves=8))
 def test_any_arithmetic_is_bashs(folder, expression):
     assert_reads_as_bash(folder, f"N=6\nA=$(( {expression} ))\n{RUN} --a $A $(({expression}))")
 
