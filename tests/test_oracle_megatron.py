@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 
+from reftrain.backend.plain.rows import pad_routing
 from reftrain.data.builtin import builtin_corpus
 from reftrain.data.indexed import open_corpus, write_corpus
 from reftrain.data.samples import Samples, split_corpus
 from reftrain.model import router
-from reftrain.parallel.dispatch import pad_routing
 from reftrain.train.schedule import learning_rate
 from tests.helpers import job_of, scenario_spec
 
@@ -66,7 +66,7 @@ def test_balance_loss(score, balance):
     for part in logits.chunk(3 if balance == "seq_aux_loss" else 1):
         routed, scores = moe_utils.compute_routing_scores_for_aux_loss(part, 8, score)
         losses.append(moe_utils.switch_load_balancing_loss_func(scores, routed.sum(0), len(part), 8, 64, 1.0))
-    ours = router.balance_loss(logits, 3, replace(GB200_ROUTER, score=score, balance=balance))
+    ours = router.balance_losses(logits[None], 3, replace(GB200_ROUTER, score=score, balance=balance))[0]
     assert_same_value_and_gradient(ours, torch.stack(losses).mean(), logits)
 
 

@@ -10,12 +10,15 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from reftrain.backend.fused import adamw, layers, quantizer, rows
+from reftrain.backend.fused import adamw, layers, matmul, quantizer, rows
 from reftrain.backend.fused.backend import TritonBackend
 from reftrain.conformance.twins import CALLS, Inputs
 from reftrain.mxfp8 import E4M3, E5M2
 
 INTERPRETED = """
+import torch
+from reftrain.backend.base import Backend
+from reftrain.backend.fused import matmul
 from reftrain.backend.fused.backend import TritonBackend
 from reftrain.conformance import test_quantizer, twins
 from reftrain.mxfp8 import E4M3, E5M2
@@ -25,6 +28,13 @@ for element in (E4M3, E5M2):
 for name in twins.CALLS:
     twins.assert_close_to_twin(TritonBackend(), "cpu", name)
 twins.assert_adamw_ignores_its_destination(TritonBackend(), "cpu")
+
+# The interpreter has no bf16 products, and a CPU is never sent to this kernel.
+dy, x, sizes = torch.randn(200, 136), torch.randn(200, 264), [0, 70, 0, 129, 1]
+found = torch.randn(5 * 136, 264)
+Backend().add_weight_grad(dy, x, sizes, expected := found.clone())
+matmul.add_weight_grad(dy, x, sizes, found)
+torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-4)
 """
 
 
@@ -57,11 +67,15 @@ def test_every_kernel_compiles_and_the_quantizer_keeps_subnormals(monkeypatch, c
     compiled, backend = compile_instead_of_launching(monkeypatch, capability), TritonBackend()
     for call in CALLS.values():
         call(backend, Inputs("cpu", torch.bfloat16))
+    dy, x = torch.zeros(2, 64, 256, dtype=torch.bfloat16)
+    matmul.add_weight_grad(dy, x, [32, 32], torch.zeros(512, 256))
     for element, dtype in ((E4M3, torch.float32), (E5M2, torch.bfloat16)):
         for blocks in vars(backend.quantize(torch.zeros(32, 32, dtype=dtype), element)).values():
             backend.dequantize(blocks)
 
-    defined = {name for module in (adamw, layers, quantizer, rows) for name in vars(module) if name.endswith("_kernel")}
+    defined = {
+        name for module in (adamw, layers, matmul, quantizer, rows) for name in vars(module) if name.endswith("_kernel")
+    }
     assert {kernel.name for kernel in compiled if kernel.asm["cubin"]} == defined
     assert not [kernel.name for kernel in compiled if "quantize" in kernel.name and ".ftz" in kernel.asm["ptx"]]
     assert not [kernel.name for kernel in compiled if "adamw" in kernel.name and "fma." in kernel.asm["ptx"]]

@@ -28,6 +28,7 @@ class Backend:
     cross_entropy_grad = staticmethod(layers.cross_entropy_grad)
     take_rows = staticmethod(rows.take_rows)
     sum_rows = staticmethod(rows.sum_rows)
+    sort_choices = staticmethod(rows.sort_choices)
 
     def quantize_into(self, x: Tensor, out: Quantized) -> None:
         """fp32 input is rounded to bf16 first, so a master and its bf16 weight give the same bytes."""

@@ -86,6 +86,18 @@ def _rows(backend: Backend, make: Inputs) -> list[Tensor]:
     return results
 
 
+def _sort_choices(backend: Backend, make: Inputs) -> list[Tensor]:
+    results = []
+    for tokens, multiple in ((1100, 1), (1100, 32), (20, 32)):
+        # Expert 0 gets every token, and expert 5 none.
+        experts = (make.normal(tokens, 7).cpu() + torch.tensor([99, 0, 1, 2, 0, -99, 0])).topk(3).indices
+        outputs = [make.indices(-9, -8, *shape) for shape in ([7], [3 * tokens + 217], [3 * tokens + 217], [tokens, 3])]
+        backend.sort_choices(experts.to(make.device), multiple, *outputs)
+        counts, token_of_row, choice_of_row, row_of_choice = outputs
+        results += [counts, token_of_row[: int(counts.sum())], choice_of_row[: int(counts.sum())], row_of_choice]
+    return results
+
+
 def _adamw(backend: Backend, make: Inputs) -> list[Tensor]:
     plain, weights, banded = make.shard(1031, 1), make.unwritten(1031, 1), make.shard(64, 160)
     backend.adamw(plain, UPDATE, weights)
@@ -95,15 +107,16 @@ def _adamw(backend: Backend, make: Inputs) -> list[Tensor]:
 
 def _products(backend: Backend, make: Inputs) -> list[Tensor]:
     results = []
-    for sizes, width in (([37], 64), ([0, 37, 0, 130, 1, 0], 64), ([3, 4], 20), ([0, 0], 64)):
-        x, dy, w = make.normal(sum(sizes), width), make.normal(sum(sizes), 40), make.normal(len(sizes) * 40, width)
+    for sizes, width in (([37], 64), ([0, 37, 0, 330, 1, 0], 264), ([3, 4], 20), ([0, 0], 64)):
+        x, dy, w = make.normal(sum(sizes), width), make.normal(sum(sizes), 136), make.normal(len(sizes) * 136, width)
         backend.add_weight_grad(dy, x, sizes, dw := make.normal(*w.shape, dtype=torch.float32))
         results += [backend.forward(x, w, sizes, x.dtype), backend.input_grad(dy, w, sizes), dw]
     return results
 
 
 CALLS: dict[str, Callable[[Backend, Inputs], list[Tensor]]] = {
-    call.__name__[1:]: call for call in (_rms_norm, _rope, _swiglu, _cross_entropy, _rows, _adamw, _products)
+    call.__name__[1:]: call
+    for call in (_rms_norm, _rope, _swiglu, _cross_entropy, _rows, _sort_choices, _adamw, _products)
 }
 
 
@@ -112,6 +125,9 @@ def assert_close_to_twin(backend: Backend, device: str, name: str) -> None:
     for dtype in (torch.float32, torch.bfloat16):
         found, expected = CALLS[name](backend, Inputs(device, dtype)), CALLS[name](Backend(), Inputs("cpu", dtype))
         for ours, theirs in zip(found, expected, strict=True):
+            if not theirs.is_floating_point():
+                assert torch.equal(ours.cpu(), theirs)
+                continue
             step = 2.0**-7 if theirs.dtype == torch.bfloat16 else 2.0**-16
             typical = theirs.float().square().mean().sqrt().nan_to_num().item()
             torch.testing.assert_close(ours.cpu(), theirs, rtol=step, atol=2.0**-16 * typical)

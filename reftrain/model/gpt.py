@@ -39,8 +39,8 @@ Dispatcher = Callable[[Tensor], Route]
 @dataclass(frozen=True)
 class Output:
     logits: Tensor
-    balance_losses: list[Tensor]  # one a layer, if the model has that loss
-    expert_counts: list[Tensor]  # one a layer, in an MoE: tokens routed to each expert
+    balance_losses: Tensor | None = None  # [layers], if the model has that loss
+    expert_counts: Tensor | None = None  # [layers, experts], in an MoE: the tokens routed to each
 
 
 @dataclass(frozen=True)
@@ -57,25 +57,28 @@ class GPT:
         """`tokens` is [sequences, length]."""
         spec, (sequences, length) = self.spec, tokens.shape
         angles = ops.rope_angles(length, spec.rope_dim, spec.rope_base, tokens.device)
-        balance_losses, expert_counts = [], []
+        moe, router_logits, choices = spec.moe, [], []
         x = ops.embed(self.weights["embedding"], tokens.flatten())
         for layer in range(spec.layers):
             x = x + self._attention(x, f"layers.{layer}.attention", sequences, angles)
             name = f"layers.{layer}.mlp"
             normed = self._norm(x, f"{name}.norm")
-            if (moe := spec.moe) is None:
+            if moe is None:
                 x = x + self._mlp(normed, normed.new_ones(len(x), 1), name, [len(x)])
                 continue
             logits = self._router_logits(normed, name, moe)
             bias = None if self.expert_bias is None else self.expert_bias[layer]
             experts, weights = router.route(logits, bias, moe)
-            expert_counts.append(router.routing_map(experts, moe.experts).sum(0))
-            if moe.balance != "none":
-                balance_losses.append(router.balance_loss(logits, sequences, moe))
+            router_logits.append(logits)
+            choices.append(experts)
             route = self.dispatcher(experts)
             x = x + route.combine(self._mlp(*route.dispatch(normed, weights), name, route.sizes))
         logits = PlainLinear(self.backend)(self._norm(x, "final_norm"), self.weights["head"], [len(x)])
-        return Output(logits, balance_losses, expert_counts)
+        if moe is None:
+            return Output(logits)
+        # For all layers at once: these are many small kernels, and the host's time to launch them counts.
+        balance = None if moe.balance == "none" else router.balance_losses(torch.stack(router_logits), sequences, moe)
+        return Output(logits, balance, router.routing_map(torch.stack(choices), moe.experts).sum(1))
 
     def _norm(self, x: Tensor, name: str) -> Tensor:
         return ops.rms_norm(self.backend, x, self.weights[name], self.spec.norm_eps)

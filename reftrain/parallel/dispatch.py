@@ -13,14 +13,8 @@ import torch
 from torch import Tensor
 
 from reftrain.backend.base import Backend
-from reftrain.model.router import routing_map
+from reftrain.backend.sizes import Sizes
 from reftrain.parallel.group import Group
-
-
-def pad_routing(routed: Tensor, multiple: int) -> Tensor:
-    """Round each row of an [experts, tokens] mask up to a multiple, with its earliest unrouted tokens."""
-    missing = -routed.sum(1, keepdim=True) % multiple
-    return routed | ((~routed).cumsum(1) <= missing)
 
 
 class _Move(torch.autograd.Function):
@@ -43,17 +37,16 @@ class AllToAllRoute:
         self, experts: Tensor, *, backend: Backend, group: Group, count: int, pad_sent: int, pad_grouped: int
     ) -> None:
         self._backend, self._group = backend, group
-        routed = pad_routing(routing_map(experts, count).T.contiguous(), pad_sent)
-        in_order = routed.view(-1).to(torch.uint8).argsort(descending=True, stable=True)
-        self._sent_of_choice = (routed.view(-1).cumsum(0) - 1).view(count, len(experts)).T.gather(1, experts)
+        counts, self._sent_of_choice = experts.new_empty(count), experts.new_empty(experts.shape)
+        tokens, choices = (experts.new_empty(experts.numel() + count * (pad_sent - 1)) for _ in range(2))
+        backend.sort_choices(experts.contiguous(), pad_sent, counts, tokens, choices, self._sent_of_choice)
 
-        # The device idles from here until the experts get their rows, so whatever could come first has.
-        received, sent_counts, received_counts = group.exchange_counts(routed.sum(1).view(group.size, -1))
+        received, sent_counts, received_counts = group.exchange_counts(counts.view(group.size, -1))
         self._sending = [sum(counts) for counts in sent_counts]
         self._receiving = [sum(counts) for counts in received_counts]
-        self.sizes = [rows + -rows % pad_grouped for rows in map(sum, zip(*received_counts, strict=True))]
-        self._token_of_sent = in_order[: sum(self._sending)] % len(experts)
-        self._regroups = group.size > 1 or self.sizes != received_counts[0]
+        self.sizes = Sizes(rows + -rows % pad_grouped for rows in map(sum, zip(*received_counts, strict=True)))
+        self._token_of_sent, self._choice_of_sent = tokens[: sum(self._sending)], choices[: sum(self._sending)]
+        self._regroups = group.size > 1 or sum(self.sizes) > self._receiving[0]
         if self._regroups:
             self._plan_regrouping(received, pad_grouped)
 
@@ -100,8 +93,7 @@ class AllToAllRoute:
         return total
 
     def _spread_weights(self, weights: Tensor) -> Tensor:
-        sent = weights.new_zeros(sum(self._sending), 1)
-        return self._to_experts(sent.index_copy_(0, self._sent_of_choice.view(-1), weights.reshape(-1, 1)))
+        return self._to_experts(self._take(weights.reshape(-1, 1), self._choice_of_sent))
 
     def _pick_weights(self, grouped: Tensor) -> Tensor:
-        return self._from_experts(grouped).view(-1)[self._sent_of_choice]
+        return self._take(self._from_experts(grouped), self._sent_of_choice.view(-1)).view_as(self._sent_of_choice)

@@ -14,8 +14,8 @@ from reftrain.parallel.buckets import Bucket
 def squared_norm(buckets: Sequence[Bucket]) -> Tensor:
     """This rank's share. Every element has exactly one owner, so the shares of all ranks simply add up."""
     # Row by row, then in float64: one long fp32 sum would lose digits.
-    row_norms = (torch.linalg.vector_norm(bucket.grad_shard, dim=1) for bucket in buckets)
-    return torch.stack([norms.double().square().sum() for norms in row_norms]).sum()
+    row_norms = torch.cat([torch.linalg.vector_norm(bucket.grad_shard, dim=1) for bucket in buckets])
+    return row_norms.double().square_().sum()
 
 
 def adamw(bucket: Bucket, settings: OptimizerSpec, lr: float, step: int, grad_norm: float) -> None:

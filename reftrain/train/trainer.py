@@ -211,10 +211,9 @@ class Trainer:
         """One microbatch, forward and backward. Its activations and its graph die with this call."""
         loss, output = self._forward(batch)
         totals[0] += loss.detach().double() * share
-        if counts is not None:
-            counts += torch.stack(output.expert_counts)
-        if (moe := self.spec.model.moe) and output.balance_losses:
-            balance = torch.stack(output.balance_losses)
+        if counts is not None and output.expert_counts is not None:
+            counts += output.expert_counts
+        if (moe := self.spec.model.moe) and (balance := output.balance_losses) is not None:
             totals[1] += balance.detach().double().mean() * share
             loss = loss + moe.balance_coeff * balance.sum()
         del output  # or the logits would outlive the head's backward pass

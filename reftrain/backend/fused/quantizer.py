@@ -9,7 +9,7 @@ from reftrain.backend.fused.floats import from_bf16, from_fp8, has_fp8_instructi
 from reftrain.config.spec import BLOCK
 from reftrain.mxfp8 import Blocks
 
-QUANTIZE_TILE = {"WIDTH": 128, "num_warps": 1}  # one warp finds a column's maximum without shared memory
+QUANTIZE_TILE = {"WIDTH": 128, "num_warps": 2}
 DEQUANTIZE_TILE = {"WIDTH": 128, "num_warps": 8}
 
 

@@ -1,6 +1,6 @@
 """A linear layer's three products, one matrix of the stack at a time, with fp32 accumulation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -22,19 +22,26 @@ def _product(a: Tensor, b: Tensor, out: Tensor, *, add: bool = False) -> None:
         out.copy_(a @ b)
 
 
+def _pieces(tensors: Sequence[Tensor], sizes: Sequence[int], stack: Tensor) -> Iterable[Sequence[Tensor]]:
+    """Each matrix of the stack, after the rows of `tensors` that it takes."""
+    if len(sizes) == 1:
+        return [(*tensors, stack)]
+    return zip(*(tensor.split(sizes) for tensor in tensors), stack.chunk(len(sizes)), strict=True)
+
+
 @kernel(writes=("y",))
 def forward(x: Tensor, w: Tensor, sizes: Sequence[int], y: Tensor) -> None:
-    for rows, matrix, out in zip(x.split(sizes), w.chunk(len(sizes)), y.split(sizes), strict=True):
+    for rows, out, matrix in _pieces((x, y), sizes, w):
         _product(rows, matrix.T, out)
 
 
 @kernel(writes=("dx",))
 def input_grad(dy: Tensor, w: Tensor, sizes: Sequence[int], dx: Tensor) -> None:
-    for rows, matrix, out in zip(dy.split(sizes), w.chunk(len(sizes)), dx.split(sizes), strict=True):
+    for rows, out, matrix in _pieces((dy, dx), sizes, w):
         _product(rows, matrix, out)
 
 
 @kernel(writes=("dw",))
 def add_weight_grad(dy: Tensor, x: Tensor, sizes: Sequence[int], dw: Tensor) -> None:
-    for grads, rows, out in zip(dy.split(sizes), x.split(sizes), dw.chunk(len(sizes)), strict=True):
+    for grads, rows, out in _pieces((dy, x), sizes, dw):
         _product(grads.T, rows, out, add=True)
