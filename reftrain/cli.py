@@ -19,7 +19,7 @@ from reftrain.suite.settings import TIERS, add_options
 _TRAIN_HELP = """\
 usage: reftrain train [LAUNCH_FILE [ARGUMENT...]] [--ranks N] [--record FILE] [--without FLAG] [Megatron flags]
 
-Train the reference model. LAUNCH_FILE is a Megatron launch script, which is read and never run; flags on
+Train the reference model. LAUNCH_FILE is a Megatron launch script, YAML or log, which is read and never run; flags on
 the command line override its flags. Without one, a small built-in model trains on a built-in corpus.
 
   --ranks N          local ranks to start (default: the script's --nproc_per_node, or the EP size)

@@ -1,7 +1,6 @@
 import subprocess
 import sys
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,7 +11,7 @@ from reftrain.config.launch import read_job
 from reftrain.model.gpt import GPT
 from reftrain.model.linear import PlainLinear
 from reftrain.model.parameters import parameters
-from reftrain.parallel.dispatch import AllToAllRoute
+from reftrain.parallel.dispatch import Dispatcher
 from reftrain.parallel.group import Group
 from reftrain.suite.cases import SCENARIO
 
@@ -63,7 +62,5 @@ def local_model(spec, expert_bias=None, pad_sent=1, pad_grouped=1):
         values = torch.randn(parameter.rows, parameter.width, generator=random) * 0.15 + parameter.is_vector
         weights[parameter.name] = LocalWeight(values, torch.zeros_like(values))
     count = spec.moe.experts if spec.moe else 0
-    dispatcher = partial(
-        AllToAllRoute, backend=Backend(), group=ALONE, count=count, pad_sent=pad_sent, pad_grouped=pad_grouped
-    )
+    dispatcher = Dispatcher(Backend(), ALONE, count, pad_sent, pad_grouped)
     return GPT(spec, weights, expert_bias, Backend(), PlainLinear(Backend()), dispatcher)

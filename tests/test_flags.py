@@ -51,7 +51,7 @@ FP8 = "--bf16 --fp8-format e4m3"
         ("--without vocab-size --tokenizer-type HuggingFaceTokenizer --tokenizer-model /nowhere", "no such file"),
         ("--mxfp8-backend bogus", "--mxfp8-backend bogus"),
         (f"--ranks 2 {SCENARIO}", "a launch file goes before the flags"),
-        ("--device cpu --hidden-size 65536 --num-layers 100", "GiB at rest"),
+        ("--device cpu --hidden-size 65536 --num-layers 100", "GiB or more"),
         ("/nowhere/launch.sh", "cannot read /nowhere/launch.sh"),
     ],
 )

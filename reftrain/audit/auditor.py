@@ -18,6 +18,7 @@ from reftrain.backend.base import Backend
 from reftrain.measure.digest import digest_of
 from reftrain.measure.meter import Meter
 from reftrain.model import router
+from reftrain.model.gpt import Dispatcher, Route
 from reftrain.mxfp8 import E4M3, Element, Quantized
 from reftrain.parallel.group import Group
 from reftrain.record import Audit, PhaseAudit, PhaseName, Step
@@ -26,6 +27,17 @@ from reftrain.train.trainer import Trainer
 
 # If the next step never comes, a held save goes ahead after this long.
 _LONGEST_HOLD_SECONDS = 10
+
+
+def _fetching_sizes(dispatcher: Dispatcher) -> Dispatcher:
+    """A route may leave its counts on the device, where they would go unseen."""
+
+    def fetching(choices: Tensor) -> Route:
+        route = dispatcher(choices)
+        list(route.sizes)
+        return route
+
+    return fetching
 
 
 class Auditor(Listener):
@@ -68,7 +80,8 @@ class Auditor(Listener):
     def phase_ended(self, trainer: Trainer, name: PhaseName) -> None:
         self._in_a_phase = False
         if name == "build":
-            trainer.model = replace(trainer.model, weights=self._weights.watched(trainer))
+            dispatcher = _fetching_sizes(trainer.model.dispatcher)
+            trainer.model = replace(trainer.model, weights=self._weights.watched(trainer), dispatcher=dispatcher)
             self._codec = self.meter.aside(lambda: try_known_vectors(trainer.backend, trainer.world.device))
 
     def forward_started(self, trainer: Trainer, batch: Tensor) -> None:

@@ -62,18 +62,18 @@ class Backend:
     def forward(self, x: Tensor, w: Tensor, sizes: Sequence[int], dtype: torch.dtype) -> Tensor:
         """x @ w.T"""
         y = x.new_empty(len(x), len(w) // len(sizes), dtype=dtype)
-        matmul.forward(x, w, sizes, y)
+        matmul.forward(x, w, [*sizes], y)
         return y
 
     def input_grad(self, dy: Tensor, w: Tensor, sizes: Sequence[int]) -> Tensor:
         """dy @ w, in w's dtype."""
         dx = w.new_empty(len(dy), w.shape[1])
-        matmul.input_grad(dy, w, sizes, dx)
+        matmul.input_grad(dy, w, [*sizes], dx)
         return dx
 
     def add_weight_grad(self, dy: Tensor, x: Tensor, sizes: Sequence[int], dw: Tensor) -> None:
         """dw += dy.T @ x, in fp32."""
-        matmul.add_weight_grad(dy, x, sizes, dw)
+        matmul.add_weight_grad(dy, x, [*sizes], dw)
 
     def mxfp8_forward(self, x: Blocks, w: Blocks, sizes: Sequence[int]) -> Tensor:
         """From rowwise operands, to bf16."""

@@ -93,8 +93,7 @@ def _sort_choices(backend: Backend, make: Inputs) -> list[Tensor]:
         experts = (make.normal(tokens, 7).cpu() + torch.tensor([99, 0, 1, 2, 0, -99, 0])).topk(3).indices
         outputs = [make.indices(-9, -8, *shape) for shape in ([7], [3 * tokens + 217], [3 * tokens + 217], [tokens, 3])]
         backend.sort_choices(experts.to(make.device), multiple, *outputs)
-        counts, token_of_row, choice_of_row, row_of_choice = outputs
-        results += [counts, token_of_row[: int(counts.sum())], choice_of_row[: int(counts.sum())], row_of_choice]
+        results += outputs
     return results
 
 

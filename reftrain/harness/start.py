@@ -46,13 +46,15 @@ def local_ranks(spec: Spec) -> int:
 
 def check_host_memory(spec: Spec, ranks: int) -> None:
     """On a CPU, a model that does not fit would end in the kernel killing whichever process it likes."""
-    needed = ranks * sum(resting_bytes(spec, spec.parallel.ranks - 1).values())
+    model, tokens = spec.model, spec.data.micro_batch * spec.data.seq_length
+    activations = 2 * tokens * (model.vocab + 2 * model.layers * model.hidden)  # at least logits and norm inputs
+    needed = ranks * (sum(resting_bytes(spec, spec.parallel.ranks - 1).values()) + activations)
     if needed > (available := host_bytes()):
         from reftrain.parallel.world import device_type
 
         if device_type(spec.device) == "cpu":
             raise InputError(
-                f"{ranks} rank(s) of this model hold {needed / 2**30:,.1f} GiB at rest, and this machine has "
+                f"{ranks} rank(s) of this model hold {needed / 2**30:,.1f} GiB or more, and this machine has "
                 f"{available / 2**30:,.1f} GiB. Give smaller sizes, or let `reftrain explain` trace it"
             )
 

@@ -68,7 +68,8 @@ class Bucket:
         shard, later = Shard(self.master, self.grad_shard, self.exp_avg, self.exp_avg_sq), self.gather.borrows_gradients
         self._backend.adamw(shard, update, None if later else self.gather.outbox)
         for others in (self.grads[: self.layout.shard.start], self.grads[self.layout.shard.stop :]):
-            others.zero_()
+            if len(others):
+                others.zero_()
         if later:
             self.fill_outbox()
 

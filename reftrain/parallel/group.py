@@ -102,7 +102,7 @@ class Group:
     def exchange_counts(self, sent: Tensor) -> tuple[Tensor, list[list[int]], list[list[int]]]:
         """Send row i to rank i. Returns the rows received, then those sent and received as lists.
 
-        This is the one place where shapes come from data, and so where a step waits for the device.
+        This is the one place where shapes come from data, and so where a forward pass waits for the device.
         """
         received = self.all_to_all(sent, [1] * self.size, [1] * self.size)
         sent_counts, received_counts = torch.stack([sent, received]).tolist()

@@ -33,7 +33,11 @@ def _count(text: str) -> int:
 
 
 _OPTIONS: dict[str, dict[str, Any]] = {
-    "launch": {"type": Path, "metavar": "FILE", "help": "run the matrix on this launch script, which is only read"},
+    "launch": {
+        "type": Path,
+        "metavar": "FILE",
+        "help": "run the matrix on this launch script, YAML or log, which is only read",
+    },
     "flags": {"metavar": "TEXT", "help": "the script's arguments, then Megatron flags that override its own"},
     "ranks": {"type": _count, "metavar": "N", "help": "ranks in the matrix (default: 4, or the launch script's)"},
     "timeout": {"type": _count, "metavar": "SECONDS", "help": "without progress, before a run counts as hung"},

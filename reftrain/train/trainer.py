@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -21,7 +20,7 @@ from reftrain.model.ops import cross_entropy
 from reftrain.model.router import update_bias
 from reftrain.mxfp8 import E4M3, E5M2
 from reftrain.parallel.buckets import build_buckets, weights_of
-from reftrain.parallel.dispatch import AllToAllRoute
+from reftrain.parallel.dispatch import Dispatcher
 from reftrain.parallel.world import World
 from reftrain.record import Evaluation, PhaseName, Step
 from reftrain.train import checkpoint, optimizer
@@ -70,11 +69,10 @@ class Trainer:
             self.expert_bias,
             self.backend,
             linear=MXFP8Linear(self.backend, grad_element) if precision.fp8 else PlainLinear(self.backend),
-            dispatcher=partial(
-                AllToAllRoute,
-                backend=self.backend,
-                group=world.expert_peers,
-                count=moe.experts if moe else 0,
+            dispatcher=Dispatcher(
+                self.backend,
+                world.expert_peers,
+                experts=moe.experts if moe else 0,
                 pad_sent=BLOCK if precision.pad_routing else 1,
                 pad_grouped=BLOCK if precision.fp8 else 1,
             ),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from reftrain.backend.sizes import row_ends
 
-WEIGHT_GRAD_TILE = {"HEIGHT": 128, "WIDTH": 256, "DEPTH": 64, "ATOMIC": True, "num_warps": 8, "num_stages": 3}
+WEIGHT_GRAD_TILE = {"HEIGHT": 128, "WIDTH": 256, "DEPTH": 64, "num_warps": 8, "num_stages": 4}
 _MOST_GROUPS = 1023  # of torch's grouped GEMM
 
 
@@ -42,7 +42,6 @@ def weight_grad_kernel(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
-    ATOMIC: tl.constexpr,
 ) -> None:
     """One program sums one tile of one expert's gradient over all its rows, so the order never varies."""
     expert, across = tl.program_id(1), tl.cdiv(INPUTS, WIDTH)
@@ -62,10 +61,8 @@ def weight_grad_kernel(
         inputs += DEPTH * INPUTS
     tile = dw + expert.to(tl.int64) * OUTPUTS * INPUTS + (output[:, None] * INPUTS + column[None, :])
     inside = (output[:, None] < OUTPUTS) & (column[None, :] < INPUTS)
-    if ATOMIC:
-        tl.atomic_add(tile, total, inside, sem="relaxed")
-    else:
-        tl.store(tile, tl.load(tile, inside) + total, inside)
+    # Nobody else writes this tile. The atomic only spares the wait for a read.
+    tl.atomic_add(tile, total, inside, sem="relaxed")
 
 
 def add_weight_grad(dy: Tensor, x: Tensor, sizes: Sequence[int], dw: Tensor) -> None:

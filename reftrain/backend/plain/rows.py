@@ -33,7 +33,7 @@ def sort_choices(
 ) -> None:
     """Gives each choice in `experts`, [tokens, topk], a row: by expert, then token, padded as in `pad_routing`.
 
-    A padding row's choice is -1. Rows beyond the sum of the counts are garbage.
+    A padding row's choice is -1. Rows beyond the sum of the counts are left as they were.
     """
     routed = experts.new_zeros(len(counts), len(experts), dtype=torch.bool).scatter_(0, experts.T, True)
     routed = pad_routing(routed, multiple)
@@ -41,4 +41,6 @@ def sort_choices(
     tokens = routed.nonzero()[:, 1]
     token_of_row[: len(tokens)] = tokens
     row_of_choice.copy_((routed.view(-1).cumsum(0) - 1).view(routed.shape).T.gather(1, experts))
-    choice_of_row.fill_(-1)[row_of_choice.view(-1)] = torch.arange(experts.numel(), device=experts.device)
+    choice_of_row[: len(tokens)].fill_(-1)[row_of_choice.view(-1)] = torch.arange(
+        experts.numel(), device=experts.device
+    )

@@ -35,4 +35,4 @@ def split_padded(blocks: Blocks, sizes: Sequence[int]) -> list[Padded]:
         pairs = zip(scales.split(heights), gaps, strict=True)
         scales = torch.cat([piece for own, gap in pairs for piece in (own, zeros[:gap])])
     tiled = scales.split([height + gap for height, gap in zip(heights, gaps, strict=True)])
-    return [Padded(data, own, blocks.rowwise) for data, own in zip(blocks.data.split(sizes), tiled, strict=True)]
+    return [Padded(data, own, blocks.rowwise) for data, own in zip(blocks.data.split([*sizes]), tiled, strict=True)]
