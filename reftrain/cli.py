@@ -128,8 +128,8 @@ def _add_compare_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _build_data(options: argparse.Namespace) -> None:
+    from reftrain.config.tokenizer import BYTES, load_tokenizer
     from reftrain.data.build import build, read_documents
-    from reftrain.data.tokenizer import BYTES, load_tokenizer
     from reftrain.files import make_folder
 
     as_bytes = options.tokenizer == "bytes"

@@ -6,7 +6,7 @@ import pytest
 
 from reftrain.errors import InputError
 from reftrain.files import make_folder
-from reftrain.suite.findings import PREFIX, Collector, settings_of
+from reftrain.findings import PREFIX, Collector, settings_of
 from reftrain.suite.settings import TIERS, add_options
 
 

@@ -15,10 +15,10 @@ from reftrain.compare.judge import judge
 from reftrain.compare.read import read_run
 from reftrain.config import catalog
 from reftrain.config.launch import read_launch
+from reftrain.config.tokenizer import BYTES
 from reftrain.data.build import build, read_documents
 from reftrain.data.indexed import open_corpus, write_corpus
 from reftrain.data.samples import Part, Samples, check_parts
-from reftrain.data.tokenizer import BYTES
 from reftrain.errors import InputError
 from reftrain.explain import explain_megatron
 from reftrain.suite.cases import SCENARIO

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-IN_RANKS_ONLY = {"reftrain.report.training_log", "reftrain.subject.probe"}
+IN_RANKS_ONLY = {"reftrain.subject.probe"}
 
 
 def test_the_modules_that_need_no_torch_load_none():

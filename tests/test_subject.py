@@ -81,7 +81,7 @@ def stand_in(tmp_path, faults="", checkout=CHECKOUT, ranks=1, **settings):
     script = f"export STAND_IN_FAULTS='{faults}'\ntorchrun --nproc_per_node {ranks} pretrain_gpt.py --num-layers 1"
     (tmp_path / "job.sh").write_text(script)
     options = Settings(launch=tmp_path / "job.sh", megatron=checkout, **settings)
-    runs = MegatronRuns(tmp_path / "runs", options.megatron_job(), options)
+    runs = MegatronRuns(tmp_path / "runs", options)
     return lambda name: TESTS[f"{name}-overlap" if "repeat" not in name else name](runs.__getitem__)
 
 

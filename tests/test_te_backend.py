@@ -23,8 +23,8 @@ from reftrain.measure.cuda_meter import CudaMeter
 from reftrain.measure.live_bytes import LiveBytesMeter
 from reftrain.measure.phases import measuring
 from reftrain.measure.recorder import memory_record
+from reftrain.measure.training_log import ConsoleLog
 from reftrain.mxfp8 import E4M3, E5M2, Blocks
-from reftrain.report.training_log import ConsoleLog
 from reftrain.standin import replay
 from reftrain.standin.arms import shortened
 from reftrain.standin.peers import MirrorPeers, world_of_one

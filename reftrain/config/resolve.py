@@ -21,7 +21,7 @@ from reftrain.config.spec import (
     ScheduleSpec,
     Spec,
 )
-from reftrain.data.tokenizer import load_tokenizer
+from reftrain.config.tokenizer import load_tokenizer
 from reftrain.errors import InputError
 from reftrain.files import read_json_object
 

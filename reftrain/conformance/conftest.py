@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from reftrain.conformance.judge import Judge
-from reftrain.suite.findings import settings_of
+from reftrain.findings import settings_of
 from reftrain.suite.hardware import missing_hardware
 from reftrain.suite.matrix import Matrix
 from reftrain.suite.scenario import Tier

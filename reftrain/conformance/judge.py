@@ -9,10 +9,10 @@ from reftrain.baselines import drift
 from reftrain.baselines.stored import baseline_of, path_of, platform_of, read_baseline
 from reftrain.checks.verdict import Verdict
 from reftrain.errors import RunError
+from reftrain.findings import TESTIMONY, Testimony, settings_of
 from reftrain.record import Record
 from reftrain.subject.questions import Question
 from reftrain.subject.runs import MegatronRuns
-from reftrain.suite.findings import TESTIMONY, Testimony, settings_of
 from reftrain.suite.matrix import Matrix
 from reftrain.suite.plan import Judgement
 

@@ -7,12 +7,12 @@ import pytest
 from reftrain.checks import memory
 from reftrain.config.launch import read_job
 from reftrain.conformance.judge import Judge, require
+from reftrain.findings import settings_of
 from reftrain.harness.runs import Runs
 from reftrain.ledger.reference import fullest_rank
 from reftrain.record import Record, write_record
 from reftrain.standin.trace import trace
 from reftrain.suite.cases import GATHER, GB200, OVERLAP, REPORTERS_ARMS, Arm
-from reftrain.suite.findings import settings_of
 from reftrain.suite.scenario import without
 
 pytestmark = pytest.mark.cpu

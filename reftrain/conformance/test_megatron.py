@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from reftrain.conformance.judge import Judge
+from reftrain.findings import settings_of
 from reftrain.subject.questions import QUESTIONS, Question
 from reftrain.subject.runs import MegatronRuns
-from reftrain.suite.findings import settings_of
 from reftrain.suite.hardware import missing_hardware
 
 pytestmark = pytest.mark.gpu
@@ -19,7 +19,7 @@ def megatron(pytestconfig: pytest.Config, shared_folder: Path) -> MegatronRuns:
     # A launcher may find GPUs elsewhere.
     if not settings.launcher and (reason := missing_hardware("gpu", rehearsal=False)):
         pytest.skip(reason)
-    return MegatronRuns(shared_folder / "reftrain-megatron", settings.megatron_job(), settings)
+    return MegatronRuns(shared_folder / "reftrain-megatron", settings)
 
 
 @pytest.mark.parametrize("question", QUESTIONS, ids=str)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from reftrain.config.tokenizer import Tokenizer
 from reftrain.data.indexed import Corpus, Tokens, write_corpus
-from reftrain.data.tokenizer import Tokenizer
 from reftrain.errors import InputError
 from reftrain.files import LONGEST_TEXT, read_lines, too_long
 

@@ -9,9 +9,9 @@ from reftrain.config.launch import Job
 from reftrain.harness.ranks import report_progress
 from reftrain.measure.phases import measuring
 from reftrain.measure.recorder import Recorder
+from reftrain.measure.training_log import ConsoleLog, TensorBoardLog
 from reftrain.parallel.world import join_world
 from reftrain.record import PhaseName
-from reftrain.report.training_log import ConsoleLog, TensorBoardLog
 from reftrain.train.events import Listener
 from reftrain.train.resume import Resume
 from reftrain.train.trainer import Trainer

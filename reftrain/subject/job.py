@@ -7,14 +7,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 from pathlib import Path
+from typing import Self
 
 from reftrain.config import catalog, unknown
 from reftrain.config.flags import Flags
 from reftrain.config.launch import Launch, read_launch, split_arguments
 from reftrain.errors import InputError
 from reftrain.files import read_text
+from reftrain.harness.leases import visible_gpus
 from reftrain.suite.cases import GATHER, GB200, OVERLAP, Arm
 from reftrain.suite.scenario import without
+from reftrain.suite.settings import Settings, split_words
 
 STEPS, RESUME_AT = 6, 3
 REPEAT = "repeat"
@@ -55,6 +58,15 @@ class MegatronJob:
     script: Path | None
     custom: Sequence[str]  # the script's arguments, then flags
     capability: int | None  # of the GPUs, if they can be seen from here
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        assert settings.megatron
+        custom = split_words(settings.flags or "", "flags") + (
+            ("--ranks", str(settings.ranks)) if settings.ranks else ()
+        )
+        capability = min((gpu.capability for gpu in visible_gpus()), default=None)
+        return cls(settings.megatron.absolute(), settings.launch and settings.launch.absolute(), custom, capability)
 
     @cached_property
     def version(self) -> str:

@@ -28,7 +28,7 @@ _PROBE = Path(__file__).with_name("probe.py")
 
 def check_settings(settings: Settings) -> None:
     """Whatever can be refused is refused before any run."""
-    job = settings.megatron_job()
+    job = MegatronJob.of(settings)
     _ = job.version, job.entry, job.ranks, job.flags(CASES[REPEAT]), _known_failures(settings, job)
     if settings.launcher and not shutil.which(program := "".join(split_words(settings.launcher, "launcher")[:1])):
         raise InputError(f"cannot find the launcher {program!r}")
@@ -42,9 +42,9 @@ def _known_failures(settings: Settings, job: MegatronJob) -> dict[str, str]:
 
 
 class MegatronRuns:
-    def __init__(self, root: Path, job: MegatronJob, settings: Settings) -> None:
-        self.root, self.job, self._settings = root, job, settings
-        self.known_failures = _known_failures(settings, job)
+    def __init__(self, root: Path, settings: Settings) -> None:
+        self.root, self.job, self._settings = root, MegatronJob.of(settings), settings
+        self.known_failures = _known_failures(settings, self.job)
         self._read: dict[str, Observed] = {}
 
     def __getitem__(self, case: str) -> Observed:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from reftrain.errors import InputError
 
 if TYPE_CHECKING:
-    from reftrain.subject.job import MegatronJob
     from reftrain.suite.scenario import Scenario, Tier
 
 TIERS = {
@@ -99,15 +98,6 @@ class Settings:
         ranks = self.ranks or 4
         sizes = ("--global-batch-size", str(4 * ranks), *layout(ranks, 2 - ranks % 2))
         return Scenario("default" if ranks == 4 else f"default{ranks}", tier, SCENARIO, sizes, custom)
-
-    def megatron_job(self) -> "MegatronJob":
-        from reftrain.harness.leases import visible_gpus
-        from reftrain.subject.job import MegatronJob
-
-        assert self.megatron
-        custom = split_words(self.flags or "", "flags") + (("--ranks", str(self.ranks)) if self.ranks else ())
-        capability = min((gpu.capability for gpu in visible_gpus()), default=None)
-        return MegatronJob(self.megatron.absolute(), self.launch and self.launch.absolute(), custom, capability)
 
     def group(self, tier: str) -> str:
         """What reports call a tier's runs."""

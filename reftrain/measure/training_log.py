@@ -159,10 +159,9 @@ class ConsoleLog(_Timed):
         self._print(f"  successfully saved checkpoint from iteration {iteration:7d} to {folder} [ t 1/1, p 1/1 ]")
 
     def finished(self, trainer: Trainer) -> None:
-        iteration, interval = trainer.progress.iteration, trainer.spec.exit_interval
+        iteration = trainer.progress.iteration
         self._print_memory(iteration)
-        stopped = interval and iteration % interval == 0
-        event = f"exiting program at iteration {iteration}" if stopped else "after training is done"
+        event = f"exiting program at iteration {iteration}" if trainer.stopping else "after training is done"
         self._print(f"[{event}] datetime: {_now()} ")
 
 
