@@ -333,3 +333,12 @@ def test_bad_input(refusal, tmp_path):
     assert "holds more than one run" in refusal("compare", "--scratch-on", RUNS)
     assert "compared with itself" in refusal("compare", "--scratch-on", RUNS / "saver", "--repeat", RUNS / "saver")
     assert "--report" in refusal("compare", "--scratch-on", RUNS / "saver", "--report", RUNS / "README.md")
+
+
+def test_real_logs_of_0_20_show_the_same_bug_and_an_exact_resume(compare):
+    logs = {name: DATA / f"megatron-0.20/{name}.log" for name in ("scratch-on", "resume-off", "resume-on")}
+    compared = compare(**logs)
+    assert compared.status == 1
+    assert "rank 0: +108 MiB; resume-on peaks at 1,618 MiB and resume-off at 1,510" in compared.of("Memory", "failed")
+    # Each run's second line is a mean over its first two steps, so step 5 cannot be compared.
+    assert "over 2 steps in the log, no difference shows" in compared.of("Resume", "passed")
