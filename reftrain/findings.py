@@ -16,7 +16,7 @@ from reftrain.results import Finding, Outcome, Results, Run
 from reftrain.suite.settings import TIERS, Settings
 
 PREFIX = "reftrain-"
-_SUITE = Path(__file__).resolve().parents[1] / "conformance"
+_SUITE = Path(__file__).resolve().parent / "conformance"
 _NO_VERDICT = 3
 
 
