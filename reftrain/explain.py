@@ -6,8 +6,8 @@ from rich.console import Console
 from rich.progress import track
 
 from reftrain.config import megatron as megatron_flags
+from reftrain.config.command import Launch
 from reftrain.config.flags import Flags
-from reftrain.config.launch import Launch
 from reftrain.config.megatron import Version, resolve_megatron
 from reftrain.config.resolve import require, resolve
 from reftrain.config.spec import Spec
@@ -22,7 +22,7 @@ _NO_FP8 = "Gather has nothing to save: the job does not use FP8."
 _NOT_SHARDED = "Gather cannot be turned on: it needs --use-distributed-optimizer."
 _EMULATED = "MXFP8 products are emulated: the peak includes their dequantized operands."
 _NATIVE = "MXFP8 products are native: the peak includes Transformer Engine's workspaces."
-_LIMITS = {"ranks": 2**18, "num-layers": 1024, "num-experts": 4096}
+_MOST_RANKS = 2**18
 
 
 def _mib(size: float) -> str:
@@ -34,9 +34,7 @@ def _ranks(flags: Flags, launch: Launch) -> int:
     if not (ranks := flags.get("ranks")):
         per_node = launch.count("nproc-per-node")
         ranks = per_node * (launch.count("nnodes") or 1) if per_node else flags.need("ranks", "the script does not say")
-    for name, most in _LIMITS.items():
-        size = ranks if name == "ranks" else flags.get(name, 0)
-        require(size <= most, f"--{name} ({size:,}) is above the {most:,} that explain handles")
+    require(ranks <= _MOST_RANKS, f"--ranks ({ranks:,}) is above the {_MOST_RANKS:,} that explain handles")
     return int(ranks)
 
 

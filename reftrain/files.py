@@ -23,6 +23,7 @@ _MARKS = {
 _COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"PK\x03\x04", b"BZh91AY")  # gzip, zstd, xz, zip, bzip2
 # A NUL, or a byte that the decoder had to escape.
 _NOT_TEXT = re.compile("[\x00\udc80-\udcff]")
+_CUT_CHARACTER = re.compile("[\udcc2-\udcf4][\udc80-\udcbf]{0,2}")
 _COLOUR = re.compile(r"\x1b(?:\[[0-9;?]*[A-Za-z]|\(B)")
 
 
@@ -65,6 +66,8 @@ def require_text(path: Path, text: str, first_line: int = 1) -> str:
     """`text` must have been decoded with surrogateescape."""
     if found := _NOT_TEXT.search(text):
         line = first_line + text.count("\n", 0, found.start())
+        if _CUT_CHARACTER.fullmatch(text, found.start()):
+            raise InputError(f"{path}, line {line}: the file is cut in the middle of a character, or is not UTF-8")
         raise InputError(f"{path}, line {line}: not UTF-8 or UTF-16 text; save it as UTF-8")
     return text
 

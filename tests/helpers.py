@@ -7,11 +7,13 @@ import pytest
 import torch
 
 from reftrain.backend.base import Backend
-from reftrain.config.launch import read_job
+from reftrain.config.flags import Flags
+from reftrain.config.launch import read_job, read_launch
+from reftrain.config.resolve import resolve
 from reftrain.model.gpt import GPT
 from reftrain.model.linear import PlainLinear
 from reftrain.model.parameters import parameters
-from reftrain.parallel.dispatch import Dispatcher
+from reftrain.parallel.dispatch import ExpertDispatcher
 from reftrain.parallel.group import Group
 from reftrain.suite.cases import SCENARIO
 
@@ -31,7 +33,9 @@ def job_of(flags, environment=None):
 
 
 def scenario_spec(flags=""):
-    return job_of([SCENARIO, "--mock-data", "--ranks", "1", *flags.split()]).spec
+    """Of any size: it does not start ranks, so their limit does not apply."""
+    given = Flags(read_launch(SCENARIO, {}).flags, ["--mock-data", *flags.split()])
+    return resolve(given, given.get("ranks", 1))
 
 
 def reftrain(*arguments, launcher=(), **options):
@@ -62,5 +66,5 @@ def local_model(spec, expert_bias=None, pad_sent=1, pad_grouped=1):
         values = torch.randn(parameter.rows, parameter.width, generator=random) * 0.15 + parameter.is_vector
         weights[parameter.name] = LocalWeight(values, torch.zeros_like(values))
     count = spec.moe.experts if spec.moe else 0
-    dispatcher = Dispatcher(Backend(), ALONE, count, pad_sent, pad_grouped)
+    dispatcher = ExpertDispatcher(Backend(), ALONE, count, pad_sent, pad_grouped)
     return GPT(spec, weights, expert_bias, Backend(), PlainLinear(Backend()), dispatcher)

@@ -99,7 +99,7 @@ def test_the_reported_bug_hides_from_every_rule_but_the_load_budget_which_names_
     assert memory.resume_costs_no_memory(matrix[GATHER], faulty).passed
     first, *others = memory.stays_near_rest(faulty, "load").problems
     assert (first.startswith("rank 0, load at step 2 (after build): the peak of"), len(others)) == (True, 3)
-    line = re.search(r"172,032 bytes in +8 from mxfp8/backend.py:\d+ from faults/memory.py:(\d+)", first)[1]
+    line = re.search(r"172,032 bytes in +8 from backend/base.py:\d+ from faults/memory.py:(\d+)", first)[1]
     assert "dequantize" in linecache.getline(load_dequantizes.__code__.co_filename, int(line))
 
 

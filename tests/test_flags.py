@@ -138,3 +138,8 @@ def test_judging_and_refusing_need_no_torch():
     )
     program = "".join(f"import reftrain.{name}\n" for name in modules.split())
     subprocess.run([sys.executable, "-c", f"{program}import sys\nassert 'torch' not in sys.modules"], check=True)
+
+
+@pytest.mark.parametrize(("given", "chosen"), [("torch", "torch"), ("triton", "auto"), ("te", "auto")])
+def test_without_fp8_a_run_can_still_avoid_triton(given, chosen):
+    assert job_of(f"--bf16 --mxfp8-backend {given}").spec.precision.backend == chosen

@@ -101,6 +101,34 @@ def test_yaml_values(saved, line, words):
     assert read_launch(saved(f"MODEL_ARGS:\n  {line}\n"), {"V": "v"}).flags[1:] == words
 
 
+def test_an_unset_variable_does_not_turn_a_switch_on(saved):
+    path = saved(YAML.replace("  --seq-length", "  --deterministic-mode: ${EXACT}\n  --seq-length"))
+    with pytest.raises(InputError, match=r"--deterministic-mode cannot be known.*\$EXACT on line 19"):
+        job_of([path], ENVIRONMENT)
+    for value in (True, False):
+        assert job_of([path], ENVIRONMENT | {"EXACT": str(value)}).spec.deterministic is value
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [
+        ("job", "# tune num_layers, hidden_size ... as needed"),
+        ("job.sh", "cat > notes.yaml <<END\nMODEL_ARGS:\nEND"),
+        ("job", "\n#!/bin/bash\ncat > notes.yaml <<END\nMODEL_ARGS:\nEND"),
+    ],
+)
+def test_a_script_is_not_taken_for_a_log_or_for_yaml(tmp_path, name, start):
+    (tmp_path / name).write_text(f"{start}\npython pretrain_gpt.py --num-layers 2\n")
+    assert read_launch(tmp_path / name, {}).flags == ["--num-layers", "2"]
+
+
+def test_the_null_tokenizer_adds_a_token_only_in_a_dump_of_0_14(saved):
+    null = {"tokenizer_type": "NullTokenizer", "vocab_size": 6400}
+    assert job_of([saved(dump_with(**null)), *MXFP8]).spec.data.tokens == 6401
+    later = dump_with(**null, dist_ckpt_optim_fully_reshardable=False)
+    assert job_of([saved(later), *MXFP8]).spec.data.tokens == 6400
+
+
 def test_a_dump_gives_the_run_that_printed_it(saved):
     job = job_of([saved(LOG), *MXFP8])
     model, moe, spec = job.spec.model, job.spec.model.moe, job.spec

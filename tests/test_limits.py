@@ -7,9 +7,14 @@ import numpy as np
 import pytest
 
 from reftrain.config import shell_words
+from reftrain.config.catalog import BUILT_IN
 from reftrain.config.launch import read_launch
 from reftrain.data import build
 from reftrain.data.samples import Samples, check_parts, split_corpus
+from reftrain.errors import RunError
+from reftrain.harness import capacity, start
+from reftrain.harness.train import train
+from reftrain.train.events import Listener
 from tests.helpers import job_of
 
 RUN = "python pretrain_gpt.py --num-layers 2"
@@ -59,9 +64,60 @@ def test_a_script_at_the_limit_of_nesting(tmp_path):
     assert read_launch(tmp_path / "launch", {}).flags == ["--num-layers", "2"]
 
 
-@pytest.mark.parametrize("flag", ["num-layers", "num-experts", "hidden-size", "seq-length", "vocab-size", "ranks"])
+@pytest.mark.parametrize(
+    "flag",
+    ["num-layers", "num-experts", "hidden-size", "seq-length", "vocab-size", "ranks", "distributed-timeout-minutes"],
+)
 def test_a_size_beyond_its_limit(refusal, flag):
     assert "above the" in refusal("train", f"--{flag}", 2**40)
+
+
+def test_a_number_beyond_64_bits(refusal):
+    assert "--lr 1e300 is too large" in refusal("train", "--lr", "1e300")
+
+
+def test_a_size_that_is_not_used_need_not_be_known(tmp_path):
+    flags = f"{BUILT_IN} --num-experts 4 --moe-ffn-hidden-size 64 --ffn-hidden-size $(python size.py)"
+    (tmp_path / "job.sh").write_text(f"python pretrain_gpt.py {' '.join(flags.split())}")
+    assert job_of([tmp_path / "job.sh"]).spec.model.ffn == 64
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--seq-length 1048576 --micro-batch-size 16384", "--moe-ffn-hidden-size 65536 --micro-batch-size 16384"],
+)
+def test_a_model_that_cannot_fit_is_refused_before_its_data_is_made(refusal, monkeypatch, flags):
+    monkeypatch.delattr(start, "split_corpus")
+    assert "GiB or more" in refusal("train", "--device", "cpu", "--without", "global-batch-size", *flags.split())
+
+
+@pytest.mark.parametrize(
+    ("line", "file"), [("0::/job/step", "job/memory.max"), ("4:memory:/job/step", "memory/job/memory.limit_in_bytes")]
+)
+def test_a_jobs_memory_limit_counts(tmp_path, monkeypatch, line, file):
+    (tmp_path / "own").write_text(f"3:cpu:/job\n{line}\n")
+    (tmp_path / file).parent.mkdir(parents=True)
+    monkeypatch.setattr(capacity, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(capacity, "_CGROUPS", tmp_path)
+    (tmp_path / file).write_text("max\n")
+    assert capacity.host_bytes() > 2**20
+    (tmp_path / file).write_text("1048576\n")
+    assert capacity.host_bytes() == 2**20
+
+
+class Greedy(Listener):
+    def gradients_ready(self, trainer):
+        trainer.buckets[0].grads.new_empty(2**58)
+
+
+def test_running_out_of_memory_later_is_one_line():
+    with pytest.raises(RunError, match=r"\Arank 0 ran out of memory \(.*allocate.*\). Give smaller sizes.*\Z"):
+        train(job_of("--device cpu --train-iters 1"), [Greedy])
+
+
+def test_a_corpus_cut_inside_a_character(tmp_path, refusal):
+    (tmp_path / "a.txt").write_bytes("one\ntwo €".encode()[:-1])
+    assert "line 2: the file is cut" in refusal("data", "build", tmp_path / "a.txt", "--output", tmp_path / "out")
 
 
 def test_a_huge_file_is_refused_unread(tmp_path, refusal):

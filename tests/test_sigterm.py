@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from functools import partial
 
 import pytest
+import torch
 
 from benchmarks.kill_during_saves import FLAGS as TWO_SMALL_RANKS
 from reftrain.harness import ranks
@@ -90,6 +91,31 @@ def test_signals_repeated_during_the_save_do_not_cut_it_short(tmp_path, target):
     steps = len(read_record(tmp_path / "record.json").steps)
     assert (steps == 2) if target == "rank" else (steps < 5000)
     assert int((tmp_path / "saved" / TRACKER).read_text()) == steps
+
+
+class SignalsInAnEvaluation(Listener):
+    def __init__(self, iteration):
+        self.iteration = iteration
+
+    def forward_started(self, trainer, batch):
+        if trainer.world.rank == 1 and trainer.progress.iteration == self.iteration and not torch.is_grad_enabled():
+            send("rank")
+
+
+def test_an_evaluation_is_cut_short_and_the_resumed_run_loses_nothing_else(tmp_path):
+    flags = [*FLAGS, "--train-iters", 4, "--eval-interval", 2, "--eval-iters", 3]
+    job = job_of([*flags, "--save", tmp_path / "saved", "--record", tmp_path / "record.json"])
+    train(job, [partial(SignalsInAnEvaluation, 2)])
+    stopped, runs = read_record(tmp_path / "record.json"), Runs(tmp_path)
+    assert (len(stopped.steps), stopped.evaluations) == (2, [])
+    resumed, whole = runs.get("resumed", [*flags, "--load", tmp_path / "saved"]), runs.get("whole", flags)
+    assert (resumed.evaluations, resumed.state_digest) == (whole.evaluations[1:], whole.state_digest)
+
+
+def test_the_closing_evaluations_are_cut_short(tmp_path):
+    flags = [*FLAGS, "--train-iters", 3, "--eval-interval", 100, "--eval-iters", 10**6, "--save", tmp_path]
+    train(job_of([*flags, "--record", tmp_path / "record.json"]), [partial(SignalsInAnEvaluation, 3)])
+    assert ((tmp_path / TRACKER).read_text(), read_record(tmp_path / "record.json").evaluations) == ("3", [])
 
 
 class SignalsAndHangs(Listener):

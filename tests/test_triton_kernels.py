@@ -55,7 +55,8 @@ def compile_instead_of_launching(monkeypatch, capability):
     def launcher(kernel, grid):
         return lambda *arguments, **options: compiled.append(kernel.run(*arguments, grid=grid, warmup=True, **options))
 
-    monkeypatch.setattr(type(triton.runtime.driver), "active", device)
+    driver = triton.runtime.driver  # `active` became a property after Triton 3.4
+    monkeypatch.setattr(type(driver) if hasattr(type(driver), "active") else driver, "active", device)
     monkeypatch.setattr(triton.JITFunction, "__getitem__", launcher)
     for module in (adamw, quantizer):
         monkeypatch.setattr(module, "has_fp8_instructions", lambda _: True)

@@ -7,8 +7,9 @@ from typing import get_args
 from reftrain.compare.arms import Arm
 from reftrain.compare.judgement import MOST_LISTED, Judgement
 from reftrain.compare.peaks import in_mib, moment, rank_name, same_ranks
+from reftrain.config.argument_dump import NEW_AFTER_0_14
+from reftrain.config.command import Launch
 from reftrain.config.flags import Flags
-from reftrain.config.launch import Launch
 from reftrain.config.megatron import KINDS, REFUSAL, MegatronSpec, Version, resolve_megatron
 from reftrain.errors import InputError
 from reftrain.explain import explain_megatron
@@ -43,7 +44,6 @@ _UNMODELLED = """
 """
 _ONLY = {"optimizer": "adam", "num_distributed_optimizer_instances": "1", "ckpt_format": "torch_dist"}
 _UNSET = ("None", "False", "0", "")
-_NEW_AFTER_0_14 = "dist_ckpt_optim_fully_reshardable"
 # The ledger knows two releases and none of the libraries' caches, so only a gross shortfall is a failure.
 _LEAST_SHARE_OF_SAVING = 0.5
 
@@ -66,7 +66,7 @@ def _flags(run: Evidence) -> Iterator[str]:
 
 
 def _version(run: Evidence) -> Version:
-    return "0.20" if _NEW_AFTER_0_14 in run.arguments else "0.14"
+    return "0.20" if NEW_AFTER_0_14 in run.arguments else "0.14"
 
 
 def explanation_of(run: Evidence) -> Explanation:

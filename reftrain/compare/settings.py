@@ -23,6 +23,7 @@ _INCIDENTAL = re.compile(
 # Megatron works these out after it has printed its arguments, and before it writes them to TensorBoard.
 _SET_LATER = {"train_iters", "padded_vocab_size", "lr_decay_iters", "model_type", "microbatch_group_size_per_vp_stage"}
 _MOST_UNSHARED = 20  # more arguments than this that only one run has mean another release
+_FACTS = ("reftrain", "torch", "device", "figures", "memory", "mxfp8_backend")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
@@ -42,7 +43,7 @@ def _flat(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, st
 
 
 def _settings(record: Record) -> dict[str, str]:
-    facts = {name: record.environment.get(name) for name in ("device", "torch", "figures", "memory", "mxfp8_backend")}
+    facts = {name: record.environment.get(name) for name in _FACTS}
     return dict(_flat({**record.spec, "environment": facts}))
 
 

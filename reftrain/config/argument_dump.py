@@ -11,13 +11,21 @@ def wrapped(words: str) -> str:
 DUMP_START = re.compile(wrapped("--- arguments ---"))
 DUMP_END = re.compile(wrapped("end of arguments"))
 LONGEST_DUMP = 2**22
+NEW_AFTER_0_14 = "dist_ckpt_optim_fully_reshardable"
 # A name, dots up to a fixed column, and a value. A long name leaves no room for dots.
 _ROW = re.compile(r"(?<!\w)([A-Za-z_]\w{0,99}) (\.+|(?<=\w{48} ))(?: |$)")
+_EVERY_DUMP_HAS = re.compile(r"\b(adam_beta1|hidden_size|num_layers) \.+")
 _NARROWEST = 30  # of a name with its dots; less is prose that trails off
 
 
 def _row(line: str) -> re.Match[str] | None:
     return next((row for row in _ROW.finditer(line) if len(row[1]) + len(row[2]) >= _NARROWEST), None)
+
+
+def has_dump(text: str) -> bool:
+    """Or a part of one. A comment that names an argument is too narrow for a row."""
+    rows = (_row(found[0]) for found in _EVERY_DUMP_HAS.finditer(text))
+    return any(rows)
 
 
 def _unwrapped(lines: list[str]) -> list[str]:

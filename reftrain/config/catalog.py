@@ -8,7 +8,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Kind:
-    """What follows a flag. `parse` raises ValueError for a value that is not `expected`."""
+    """What follows a flag. `parse` raises ValueError for a value that is not `expected`, or OverflowError."""
 
     expected: str
     parse: Callable[[str], Any] = str
@@ -18,8 +18,10 @@ class Kind:
 def _number(expected: str, convert: Callable[[str], float], valid: Callable[[float], bool]) -> Kind:
     def parse(text: str) -> float:
         value = convert(text)
-        if not (valid(value) and abs(value) < 2**63):
+        if not valid(value):
             raise ValueError(text)
+        if abs(value) >= 2**63:
+            raise OverflowError(text)
         return value
 
     return Kind(expected, parse)
@@ -46,6 +48,16 @@ FRACTION = _number("a number from 0 to below 1", float, lambda value: 0 <= value
 def each(kind: Kind, names: str) -> dict[str, Kind]:
     return dict.fromkeys(names.split(), kind)
 
+
+# Far above any real job. Beyond them, even working out that a run cannot fit would not fit.
+LIMITS = {
+    "num-layers": 1024,
+    "num-experts": 4096,
+    **dict.fromkeys(("seq-length", "hidden-size", "ffn-hidden-size", "moe-ffn-hidden-size"), 2**20),
+    **dict.fromkeys(("num-attention-heads", "kv-channels", "micro-batch-size"), 2**14),
+    **dict.fromkeys(("vocab-size", "make-vocab-size-divisible-by"), 2**24),
+    "distributed-timeout-minutes": 10**8,  # torch counts nanoseconds in 64 bits
+}
 
 # Megatron features that are not implemented: the flag is accepted only with the value that turns them off.
 NEUTRAL: dict[str, Kind] = {

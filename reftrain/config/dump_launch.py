@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from reftrain.config import catalog
-from reftrain.config.argument_dump import DUMP_END, DUMP_START, LONGEST_DUMP, read_dump
+from reftrain.config.argument_dump import DUMP_END, DUMP_START, LONGEST_DUMP, NEW_AFTER_0_14, read_dump
 from reftrain.config.command import Launch
 from reftrain.config.dump_defaults import COPIES, DEFAULTS, OFF, PASSED_OVER, RENAMED, TURNED_OFF_BY
 from reftrain.errors import InputError
@@ -29,6 +29,9 @@ def read_dump_launch(path: Path, blocks: Iterable[str]) -> Launch | None:
     # The log also gives the tokenizer's size, so the tokenizer itself is not needed.
     if arguments.get("vocab_size") == "None" and (size := _TOKENIZER_SIZE.search(text, end.end())):
         arguments["vocab_size"] = size[1]
+    # The null tokenizer adds a token to --vocab-size by 0.14's rules, which are the trainer's, but none later.
+    if NEW_AFTER_0_14 in arguments and arguments.get("tokenizer_type") == "NullTokenizer":
+        del arguments["tokenizer_type"]
     return Launch(["--nproc-per-node", arguments["world_size"]], list(_flags(arguments)), [])
 
 

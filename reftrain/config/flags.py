@@ -159,6 +159,10 @@ class Flags:
         except ValueError:
             given = shlex.join(flag.values)
             raise InputError(f"--{name} {given} is not supported: it must be {kind.expected}") from None
+        except OverflowError:
+            raise InputError(f"--{name} {shlex.join(flag.values):.80} is too large") from None
+        if (most := catalog.LIMITS.get(name)) and values[0] > most:
+            raise InputError(f"--{name} ({values[0]:,}) is above the {most:,} that reftrain handles")
         if kind.most_values > 1:
             return values
         return values[0] if values else True

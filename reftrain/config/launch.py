@@ -9,7 +9,8 @@ from itertools import chain, takewhile
 from pathlib import Path
 
 from reftrain.config import catalog, unknown
-from reftrain.config.command import Launch as Launch
+from reftrain.config.argument_dump import has_dump
+from reftrain.config.command import Launch
 from reftrain.config.dump_launch import read_dump_launch
 from reftrain.config.flags import Flags
 from reftrain.config.resolve import resolve
@@ -23,7 +24,7 @@ from reftrain.files import open_text, require_text, too_long, without_colours
 # torchrun sets these for each rank, and every rank must read the script alike.
 _PER_RANK = {"RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "WORLD_SIZE"}
 _MOST_LOCAL_RANKS = 128
-_DUMP_ROW = re.compile(r"\b(adam_beta1|hidden_size|num_layers)\s+\.{3}")
+_SCRIPT_SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm")
 _YAML_SECTION = re.compile(r"^MODEL_ARGS *:", re.MULTILINE)
 _ITERATION_LINE = re.compile(r"\biteration +\d+/ *\d+ \| consumed samples")
 
@@ -44,15 +45,15 @@ def under_torchrun(environment: Mapping[str, str] = os.environ) -> bool:
 
 
 def read_launch(path: Path, environment: Mapping[str, str], script_arguments: Sequence[str] = ()) -> Launch:
-    """A bash script, Megatron's YAML or a log, told apart by their text. The file is read once, so it may be a pipe."""
+    """A bash script, Megatron's YAML or a log, told apart by name or text. It is read once, so it may be a pipe."""
     # Dying ranks leave broken characters in a log. In the other kinds they are refused below.
     with open_text(path, "surrogateescape") as file:
         blocks = iter(partial(file.read, LONGEST_SCRIPT + 1), "")
         head = next(blocks, "")
         if not (text := without_colours(head)).strip() and len(head) <= LONGEST_SCRIPT:
             raise InputError(f"{path} is empty")
-        is_script = text.startswith("#!")
-        if len(head) > LONGEST_SCRIPT or (not is_script and _DUMP_ROW.search(text)):
+        is_script = text.lstrip().startswith("#!") or path.suffix.lower() in _SCRIPT_SUFFIXES
+        if len(head) > LONGEST_SCRIPT or (not is_script and has_dump(text)):
             launch = None if is_script or "\0" * 64 in head else read_dump_launch(path, chain([head], blocks))
             if not launch and len(head) > LONGEST_SCRIPT:
                 raise InputError(f"{too_long(path, LONGEST_SCRIPT)}, unless it is a log with an argument dump")

@@ -25,21 +25,8 @@ from reftrain.config.tokenizer import load_tokenizer
 from reftrain.errors import InputError
 from reftrain.files import read_json_object
 
-# Far above any real job. Beyond them, even working out that a run cannot fit would not fit.
-_LIMITS = {
-    "num-layers": 1024,
-    "num-experts": 4096,
-    "seq-length": 2**20,
-    **dict.fromkeys(("hidden-size", "ffn-hidden-size", "moe-ffn-hidden-size"), 2**20),
-    **dict.fromkeys(("num-attention-heads", "kv-channels", "micro-batch-size"), 2**14),
-    **dict.fromkeys(("vocab-size", "make-vocab-size-divisible-by"), 2**24),
-}
-
 
 def resolve(flags: Flags, ranks: int) -> Spec:
-    for name, most in _LIMITS.items():
-        size = flags.check(name, 0)
-        require(size <= most, f"--{name} ({size:,}) is above the {most:,} that reftrain handles")
     for name in catalog.NEUTRAL:
         flags.get(name)
     missing = [name for name in catalog.ARCHITECTURE if flags.get(name) is None]
@@ -173,14 +160,14 @@ def _precision(flags: Flags, model: ModelSpec) -> PrecisionSpec:
     gather = _needs(flags, "fp8-param-gather", "fp8-format")
     _needs(flags, "fp8-param-gather", "use-distributed-optimizer")
     reuse = _needs(flags, "reuse-grad-buf-for-mxfp8-param-ag", "fp8-param-gather")
-    if not fp8:
-        flags.check("mxfp8-backend")
+    # Without FP8, only the choice of plain torch means anything.
+    chooses_kernels = fp8 or flags.check("mxfp8-backend") == "torch"
     return PrecisionSpec(
         dtype="bf16" if flags.on("bf16") else "fp32",
         fp8=fp8,
         gather="reuse" if reuse else "on" if gather else "off",
         pad_routing=bool(fp8 and model.moe and flags.on("moe-router-padding-for-fp8")),
-        backend=flags.get("mxfp8-backend", "auto") if fp8 else "auto",
+        backend=flags.get("mxfp8-backend", "auto") if chooses_kernels else "auto",
     )
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import yaml  # type: ignore[import-untyped, unused-ignore]
 
-from reftrain.config import catalog
+from reftrain.config import catalog, unknown
 from reftrain.config.command import Launch
 from reftrain.config.shell_words import Scope
 from reftrain.errors import InputError
@@ -93,6 +93,8 @@ class _Config:
         listed = isinstance(node, yaml.SequenceNode)
         whole = flag[2:].replace("_", "-") in catalog.PYTHON_LISTS
         value = f"[{(',' if whole else ' ').join(map(self.word, node.value))}]" if listed else self.word(node)
+        if value and not unknown.known_part(value):
+            return [f"{flag}={value}"]  # it could be `false`, so even a switch is unknown
         if value.lower() in ("false", "null", "~"):
             return []
         if value.lower() in ("true", ""):

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from reftrain.audit.auditor import Auditor
 from reftrain.audit.oracle import Oracle
 from reftrain.config.launch import Job
+from reftrain.harness.capacity import reporting_no_memory
 from reftrain.harness.ranks import report_progress
 from reftrain.measure.phases import measuring
 from reftrain.measure.recorder import Recorder
@@ -25,6 +26,7 @@ class _Heartbeat(Listener):
 def train_rank(job: Job, resume: Resume | None, observers: Sequence[Callable[[], Listener]], rendezvous: str) -> None:
     spec = job.spec
     with join_world(spec, rendezvous) as world, measuring(spec, world) as memory, ExitStack() as attached:
+        attached.enter_context(reporting_no_memory(world.rank))
         listeners: list[Listener] = [memory, _Heartbeat(), *(make() for make in observers)]
         auditor = attached.enter_context(Auditor(memory.meter).attached()) if job.audited else None
         if auditor:

@@ -13,7 +13,7 @@ from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any, TextIO
 
 from reftrain.errors import ReftrainError, RunError
-from reftrain.record import PhaseName, Step
+from reftrain.record import PhaseName
 from reftrain.train.events import Listener
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class SaveOnSigterm(Listener):
     """In a rank. Until its first step, the signal kills it: no rank can have finished a step without it."""
 
     def __init__(self) -> None:
-        self._listening = self._signalled = False
+        self._listening = self._signalled = self._announced = False
 
     def phase_started(self, trainer: "Trainer", name: PhaseName) -> None:
         if name == "step" and trainer.spec.checkpoint.save and not self._listening:
@@ -72,9 +72,10 @@ class SaveOnSigterm(Listener):
         signal.signal(signal.SIGTERM, stop)
         signal.siginterrupt(signal.SIGTERM, False)  # or a collective's or a save's system call could fail
 
-    def stepped(self, trainer: "Trainer", step: Step) -> None:
-        if trainer.stopping and trainer.world.rank == 0:
-            print(f"reftrain: received SIGTERM, so saving iteration {step.iteration} and stopping", flush=True)
+    def phase_ended(self, trainer: "Trainer", name: PhaseName) -> None:
+        if trainer.stopping and name in ("step", "evaluation") and trainer.world.rank == 0 and not self._announced:
+            self._announced, iteration = True, trainer.progress.iteration
+            print(f"reftrain: received SIGTERM, so saving iteration {iteration} and stopping", flush=True)
 
     def finished(self, trainer: "Trainer") -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # unlike a handler, this lasts through Python's shutdown

@@ -11,7 +11,7 @@ from reftrain.config.spec import Spec
 from reftrain.data.samples import check_parts, split_corpus
 from reftrain.errors import InputError
 from reftrain.files import make_folder
-from reftrain.ledger.reference import resting_bytes
+from reftrain.harness.capacity import check_host_memory, host_bytes
 from reftrain.megatron import checkpoint as megatron_checkpoint
 from reftrain.train import manifest
 from reftrain.train.folders import find_checkpoint
@@ -36,27 +36,8 @@ class Prepared:
         train_rank(self.job, self.resume, self.observers, rendezvous)
 
 
-def host_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
 def local_ranks(spec: Spec) -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", spec.parallel.ranks))
-
-
-def check_host_memory(spec: Spec, ranks: int) -> None:
-    """On a CPU, a model that does not fit would end in the kernel killing whichever process it likes."""
-    model, tokens = spec.model, spec.data.micro_batch * spec.data.seq_length
-    activations = 2 * tokens * (model.vocab + 2 * model.layers * model.hidden)  # at least logits and norm inputs
-    needed = ranks * (sum(resting_bytes(spec, spec.parallel.ranks - 1).values()) + activations)
-    if needed > (available := host_bytes()):
-        from reftrain.parallel.world import device_type
-
-        if device_type(spec.device) == "cpu":
-            raise InputError(
-                f"{ranks} rank(s) of this model hold {needed / 2**30:,.1f} GiB or more, and this machine has "
-                f"{available / 2**30:,.1f} GiB. Give smaller sizes, or let `reftrain explain` trace it"
-            )
 
 
 def find_resume(spec: Spec) -> Resume | None:
@@ -72,6 +53,7 @@ def find_resume(spec: Spec) -> Resume | None:
 
 def prepare(job: Job, observers: Sequence[Callable[[], "Listener"]] = ()) -> Prepared:
     spec = job.spec
+    check_host_memory(spec, local_ranks(spec))
     notes = job.notes + check_parts(split_corpus(spec), host_bytes() // (2 * local_ranks(spec)))
     if resume := find_resume(spec):
         notes += resume.notes
@@ -83,7 +65,6 @@ def prepare(job: Job, observers: Sequence[Callable[[], "Listener"]] = ()) -> Pre
 
         choose_backend(spec.precision.backend, device_type(spec.device))
 
-    check_host_memory(spec, local_ranks(spec))
     if job.record and os.path.isdir(job.record):
         raise InputError(f"--record {job.record} is a folder; name a file")
     notes += manifest.check_save_folder(spec, resume)

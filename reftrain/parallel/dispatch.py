@@ -19,7 +19,7 @@ from reftrain.parallel.group import Group
 
 
 @dataclass(frozen=True)
-class Dispatcher:
+class ExpertDispatcher:
     backend: Backend
     group: Group
     experts: int
@@ -50,7 +50,7 @@ class _Route:
 
     sizes: Sizes
 
-    def __init__(self, plan: Dispatcher, choices: Tensor) -> None:
+    def __init__(self, plan: ExpertDispatcher, choices: Tensor) -> None:
         self._backend, self._group = plan.backend, plan.group
         most_rows = (choices.numel() + plan.experts * (plan.pad_sent - 1)) // plan.pad_sent * plan.pad_sent
         self._token_of_sent, self._choice_of_sent = choices.new_full((2, most_rows), -1)
@@ -98,7 +98,7 @@ class _Route:
 class _LocalRoute(_Route):
     """All experts are here. The last takes the spare rows, as zeros, so no shape depends on the data."""
 
-    def __init__(self, plan: Dispatcher, choices: Tensor) -> None:
+    def __init__(self, plan: ExpertDispatcher, choices: Tensor) -> None:
         super().__init__(plan, choices)
         counts, rows = self._counts, len(self._token_of_sent)
 
@@ -112,7 +112,7 @@ class _LocalRoute(_Route):
 
 
 class _AllToAllRoute(_Route):
-    def __init__(self, plan: Dispatcher, choices: Tensor) -> None:
+    def __init__(self, plan: ExpertDispatcher, choices: Tensor) -> None:
         super().__init__(plan, choices)
         received, sent_counts, received_counts = plan.group.exchange_counts(self._counts.view(plan.group.size, -1))
         self._sending = [sum(counts) for counts in sent_counts]

@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 
 from reftrain.config.spec import CheckpointSpec, Spec
-from reftrain.errors import RunError
+from reftrain.harness.capacity import check_host_memory, reporting_no_memory
 from reftrain.harness.ranks import run_ranks
-from reftrain.harness.start import check_host_memory, find_resume
+from reftrain.harness.start import find_resume
 from reftrain.measure.phases import measuring
 from reftrain.measure.recorder import memory_record
 from reftrain.parallel.world import device_type, set_numerics
@@ -29,12 +29,9 @@ def _replay_rank(spec: Spec, rank: int, record: Path, rendezvous: str) -> None:
     warnings.filterwarnings("ignore", "torch.distributed is")
     set_numerics(spec.deterministic)
     world = world_of_one(spec, rank, torch.device(device_type(spec.device)), partial(MirrorPeers, None))
-    try:
-        with measuring(spec, world) as memory:
-            trainer = Trainer(spec, world, find_resume(spec), [memory])
-            trainer.run()
-    except torch.OutOfMemoryError as error:
-        raise RunError(f"one rank does not fit on this device: {error}") from error
+    with reporting_no_memory(rank), measuring(spec, world) as memory:
+        trainer = Trainer(spec, world, find_resume(spec), [memory])
+        trainer.run()
     write_record(memory_record(trainer, memory, "measured"), record)
 
 

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Self
 
 from reftrain.config import catalog, unknown
+from reftrain.config.command import Launch
 from reftrain.config.flags import Flags
-from reftrain.config.launch import Launch, read_launch, split_arguments
+from reftrain.config.launch import read_launch, split_arguments
 from reftrain.errors import InputError
 from reftrain.files import read_text
 from reftrain.harness.leases import visible_gpus

@@ -20,7 +20,7 @@ from reftrain.model.ops import cross_entropy
 from reftrain.model.router import update_bias
 from reftrain.mxfp8 import E4M3, E5M2
 from reftrain.parallel.buckets import build_buckets, weights_of
-from reftrain.parallel.dispatch import Dispatcher
+from reftrain.parallel.dispatch import ExpertDispatcher
 from reftrain.parallel.world import World
 from reftrain.record import Evaluation, PhaseName, Step
 from reftrain.train import checkpoint, optimizer
@@ -69,7 +69,7 @@ class Trainer:
             self.expert_bias,
             self.backend,
             linear=MXFP8Linear(self.backend, grad_element) if precision.fp8 else PlainLinear(self.backend),
-            dispatcher=Dispatcher(
+            dispatcher=ExpertDispatcher(
                 self.backend,
                 world.expert_peers,
                 experts=moe.experts if moe else 0,
@@ -111,7 +111,7 @@ class Trainer:
                 bucket.gather.finish()
 
     def request_stop(self) -> None:
-        """On any one rank, and from a signal handler too. All ranks hear of it within a step, then save and stop."""
+        """On any one rank, and from a signal handler too. All ranks hear of it within a batch, then save and stop."""
         self._stop_requested = True
 
     def run(self) -> None:
@@ -142,9 +142,9 @@ class Trainer:
             self.stopping |= due(spec.exit_interval)
             if self.stopping or due(spec.checkpoint.interval) or progress.iteration == spec.iterations:
                 self._save()
-        if not self.stopping:
-            self._evaluate("validation", final=True)
-            self._evaluate("test", final=True)
+        for part in ("validation", "test"):
+            if not self.stopping:
+                self._evaluate(part, final=True)
 
     def _microbatches(self, part: str, first: int) -> Iterator[Tensor]:
         """This rank's share of the global batch that starts at sample `first`. Ranks take turns."""
@@ -225,16 +225,22 @@ class Trainer:
         count = data.eval_iters * data.global_batch
         with self._phase("evaluation"):
             loss = self._mean_loss(part, range(first, first + count, data.global_batch))
-        # The closing evaluation comes after the last save, so it must leave the state as saved.
+        # The closing evaluation comes after the last save, so it must leave the state as saved. Any other uses up
+        # its samples even if it was cut short, so that a resumed run equals an uninterrupted one.
         if not final:
             progress.consumed_validation_samples += count
-        for listener in self._listeners:
-            listener.evaluated(self, Evaluation(progress.iteration, part, final, loss))
+        if loss is not None:
+            for listener in self._listeners:
+                listener.evaluated(self, Evaluation(progress.iteration, part, final, loss))
 
     @torch.no_grad()
-    def _mean_loss(self, part: str, batch_starts: range) -> float:
+    def _mean_loss(self, part: str, batch_starts: range) -> float | None:
+        """None if a stop was requested: the save must not wait for a long evaluation."""
         data, total = self.spec.data, torch.zeros(1, dtype=torch.float64, device=self.world.device)
         for start in batch_starts:
+            self.stopping = self.world.everyone.sum_on_host(torch.full_like(total, self._stop_requested))[0] > 0
+            if self.stopping:
+                return None
             for batch in self._microbatches(part, start):
                 total += self._forward(batch)[0]
         return self.world.everyone.sum_on_host(total)[0] * data.micro_batch / (len(batch_starts) * data.global_batch)
