@@ -68,6 +68,7 @@ class Oracle(Listener):
         self._microbatches: list[_Microbatch] = []
         self._before: Tensors = {}
         self._gradients: Tensors = {}
+        self._counts: list[list[int]] = []
         self._validated = 0
 
     def phase_started(self, trainer: Trainer, name: PhaseName) -> None:
@@ -91,6 +92,9 @@ class Oracle(Listener):
 
     def gradients_ready(self, trainer: Trainer) -> None:
         self._gradients = self._aside(lambda: whole_tensors(trainer, gradient_pieces(trainer)))
+
+    def experts_counted(self, trainer: Trainer, counts: Tensor) -> None:
+        self._counts = counts.tolist()
 
     def stepped(self, trainer: Trainer, step: Step) -> None:
         self._auditor.phases[-1].oracle = self._aside(lambda: self._repeat_step(trainer, step))
@@ -129,7 +133,7 @@ class Oracle(Listener):
             "gradient norm": _apart(step.grad_norm, norm),
             "learning rate": _apart(step.learning_rate, rate_after(step.iteration * batch, spec.schedule)),
             "update": _update_errors(spec, step.iteration, self._before, found, norm, after)
-            | _bias_error(spec, self._before, microbatches, after),
+            | _bias_errors(spec, self._before, microbatches, self._counts, after),
         }
 
     def _repeat_evaluation(self, trainer: Trainer, evaluation: Evaluation) -> Errors:
@@ -196,7 +200,10 @@ def _update_errors(
     return errors
 
 
-def _bias_error(spec: Spec, before: Tensors, read: Sequence[_Microbatch], after: Tensors) -> dict[str, float]:
+def _bias_errors(
+    spec: Spec, before: Tensors, read: Sequence[_Microbatch], counted: list[list[int]], after: Tensors
+) -> dict[str, float]:
+    """The bias follows only a sign, so wrong counts can leave it right for many steps. Both are compared."""
     if (moe := spec.model.moe) is None or moe.bias_rate is None:
         return {}
     by_layer = np.concatenate([microbatch.routes for microbatch in read], axis=1)
@@ -204,7 +211,10 @@ def _bias_error(spec: Spec, before: Tensors, read: Sequence[_Microbatch], after:
         np.array([np.bincount(routes.ravel(), minlength=moe.experts) for routes in by_layer])
     ).double()
     due = before["expert_bias"] + moe.bias_rate * (counts.mean(1, keepdim=True) - counts).sign()
-    return {"expert_bias": _change_error(before["expert_bias"], after["expert_bias"], due)}
+    errors = {"expert_bias": _change_error(before["expert_bias"], after["expert_bias"], due)}
+    if moe.bias_rate:
+        errors["the counts for expert_bias"] = _distance(torch.tensor(counted), counts, slack=0.0)
+    return errors
 
 
 def _change_error(before: Tensor, after: Tensor, due: Tensor) -> float:

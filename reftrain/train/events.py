@@ -25,6 +25,9 @@ class Listener:
     def gradients_ready(self, trainer: "Trainer") -> None:
         """Each bucket's `grad_shard` holds the step's gradient, not yet clipped."""
 
+    def experts_counted(self, trainer: "Trainer", counts: "Tensor") -> None:
+        """The tokens of all ranks by [layers, experts], from which the expert bias is about to be updated."""
+
     def stepped(self, trainer: "Trainer", step: Step) -> None: ...
 
     def evaluated(self, trainer: "Trainer", evaluation: Evaluation) -> None: ...

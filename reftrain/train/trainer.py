@@ -194,7 +194,10 @@ class Trainer:
         for bucket in self.buckets:
             optimizer.adamw(bucket, spec.optimizer, rate, progress.optimizer_steps, grad_norm)
         if moe and moe.bias_rate and counts is not None and self.expert_bias is not None:
-            update_bias(self.expert_bias, self.world.everyone.sum(counts), moe.bias_rate)
+            self.world.everyone.sum(counts)
+            for listener in self._listeners:
+                listener.experts_counted(self, counts)
+            update_bias(self.expert_bias, counts, moe.bias_rate)
         self._gather_weights(overlap=spec.parallel.overlap_gather)
         return Step(
             iteration=progress.iteration,

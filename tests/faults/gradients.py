@@ -41,7 +41,7 @@ def padding_counts_as_routed():
         return loss, output
 
 
-@fault(23, "torchtitan 4148", "neutral-later-scratch-reuse-overlap")
+@fault(23, "torchtitan 4148", "oracle-repeat-fp32")
 def evaluation_counts_towards_the_bias():
     """Evaluation tokens count towards the expert bias."""
     uncleared = []
