@@ -28,6 +28,7 @@ for element in (E4M3, E5M2):
 for name in twins.CALLS:
     twins.assert_close_to_twin(TritonBackend(), "cpu", name)
 twins.assert_adamw_ignores_its_destination(TritonBackend(), "cpu")
+twins.assert_adamw_stages_in_its_gradients(TritonBackend(), "cpu", rows=96, columns=32)
 
 # The interpreter has no bf16 products, and a CPU is never sent to this kernel.
 dy, x, sizes = torch.randn(200, 136), torch.randn(200, 264), [0, 70, 0, 129, 1]
@@ -41,6 +42,19 @@ torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-4)
 def test_interpreted_kernels_match_their_twins():
     # Triton decides whether to interpret when the kernels are imported, hence the fresh process.
     subprocess.run([sys.executable, "-c", INTERPRETED], env={**os.environ, "TRITON_INTERPRET": "1"}, check=True)
+
+
+@pytest.mark.parametrize("head_start", [0, 1, 32, 95, 5000])
+@pytest.mark.parametrize("rows", [1, 32, 96, 4097])
+def test_no_launch_stages_weights_on_gradients_that_it_reads(rows, head_start):
+    """The interpreter runs one program at a time, so it would never meet that race."""
+    turns = list(adamw.staging_turns(rows, head_start))
+    assert [row for turn, _ in turns for row in range(rows)[turn]] == list(range(rows))
+    for turn, at_once in turns:
+        last_byte_written, first_byte_read = 2 * (head_start + turn.stop) - 1, 4 * (head_start + turn.start)
+        assert last_byte_written < first_byte_read or not at_once
+    assert len(turns) <= 4
+    assert sum(turn.stop - turn.start for turn, at_once in turns if not at_once) <= 2 * -(-rows // 8)
 
 
 def compile_instead_of_launching(monkeypatch, capability):

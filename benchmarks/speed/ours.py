@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from benchmarks.speed.clock import Clock
 from reftrain.config.spec import Spec
 from reftrain.parallel.world import join_world
@@ -14,6 +16,7 @@ class _QuickToBuild(Trainer):
     """Initial values are drawn on the device. On the host, they would take longer than all the steps."""
 
     def _fill_masters(self) -> None:
+        torch.manual_seed(self.spec.seed)
         for bucket in self.buckets:
             for slot in bucket.layout.shard_slots():
                 std = slot.parameter.std

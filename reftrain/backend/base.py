@@ -54,7 +54,10 @@ class Backend:
             weights.copy_(master)
 
     def adamw(self, shard: adamw.Shard, update: adamw.Update, weights: Tensor | Quantized | None) -> None:
-        """Leaves the gradients zero, and the new masters cast into `weights`."""
+        """Leaves the gradients zero, and then the new masters cast into `weights`.
+
+        Those may be staged in the gradients' own buffer, starting no later than the shard does.
+        """
         adamw.adamw(shard, update)
         if weights is not None:
             self.cast_into(shard.master, weights)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from reftrain.backend.choice import choose_backend
-from reftrain.conformance.twins import CALLS, assert_adamw_ignores_its_destination, assert_close_to_twin
+from reftrain.conformance import twins
 from reftrain.suite.matrix import Matrix
 from reftrain.suite.scenario import Tier
 
@@ -15,13 +15,13 @@ CHECK = "Codec"
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", twins.CALLS)
 def test_kernel_matches_its_twin(matrix_of: Callable[[Tier], Matrix], tmp_path: Path, name: str) -> None:
     matrix_of("gpu").call(partial(_assert_matches, name), tmp_path)
 
 
 def _assert_matches(name: str, device: str) -> None:
-    assert_close_to_twin(choose_backend("triton", device), device, name)
+    twins.assert_close_to_twin(choose_backend("triton", device), device, name)
 
 
 def test_adamw_gives_the_same_bits_in_every_gather_mode(matrix_of: Callable[[Tier], Matrix], tmp_path: Path) -> None:
@@ -29,4 +29,7 @@ def test_adamw_gives_the_same_bits_in_every_gather_mode(matrix_of: Callable[[Tie
 
 
 def _assert_same_bits(device: str) -> None:
-    assert_adamw_ignores_its_destination(choose_backend("triton", device), device)
+    backend = choose_backend("triton", device)
+    twins.assert_adamw_ignores_its_destination(backend, device)
+    # Large enough for a race between programs to show.
+    twins.assert_adamw_stages_in_its_gradients(backend, device, rows=4000, columns=2048)

@@ -145,3 +145,18 @@ def assert_adamw_ignores_its_destination(backend: Backend, device: str) -> None:
     assert torch.equal(rounded.cpu(), results[0][0].bfloat16())
     for ours, theirs in zip(quantized.tensors(), Backend().quantize(results[0][0], E4M3).tensors(), strict=True):
         assert torch.equal(ours.view(torch.uint8).cpu(), theirs.view(torch.uint8))
+
+
+def assert_adamw_stages_in_its_gradients(backend: Backend, device: str, rows: int, columns: int) -> None:
+    """As with buffer reuse, for shards that start at the bucket's first row, near it, and far from it."""
+    plain = Inputs(device, torch.float32).shard(rows, columns)
+    backend.adamw(expected := Shard(*(tensor.clone() for tensor in plain)), UPDATE, None)
+    for start in (0, rows // 3, rows):
+        grads = torch.zeros(start + rows, columns, device=device)
+        shard = Shard(*(tensor.clone() for tensor in plain))._replace(grad=grads[start:].copy_(plain.grad))
+        staging = grads.view(torch.bfloat16).view(-1, columns)[start : start + rows]
+        backend.adamw(shard, UPDATE, staging)
+        assert torch.equal(staging, expected.master.bfloat16())
+        staging.zero_()
+        assert torch.equal(torch.stack(shard), torch.stack(expected))
+        assert not grads.any()

@@ -65,13 +65,12 @@ class Bucket:
 
     def update(self, update: Update) -> None:
         """Leaves the gradients zero, and the new weights ready to be gathered."""
-        shard, later = Shard(self.master, self.grad_shard, self.exp_avg, self.exp_avg_sq), self.gather.borrows_gradients
-        self._backend.adamw(shard, update, None if later else self.gather.outbox)
+        # First, because the outbox may be staged in these rows.
         for others in (self.grads[: self.layout.shard.start], self.grads[self.layout.shard.stop :]):
             if len(others):
                 others.zero_()
-        if later:
-            self.fill_outbox()
+        shard = Shard(self.master, self.grad_shard, self.exp_avg, self.exp_avg_sq)
+        self._backend.adamw(shard, update, self.gather.outbox)
 
     def fill_outbox(self) -> None:
         self._backend.cast_into(self.master, self.gather.outbox)

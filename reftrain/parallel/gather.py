@@ -24,7 +24,6 @@ from reftrain.record import Owner
 
 class Gather(ABC):
     outbox: Tensor | Quantized  # this rank's rows of the buffer that is gathered
-    borrows_gradients = False  # if so, the outbox may be written only while they are zero and not in use
 
     def __init__(self, layout: BucketLayout, group: Group) -> None:
         self._layout, self._group = layout, group
@@ -119,8 +118,6 @@ class StagedGather(_QuantizedGather):
     The staging area is the first half of this bucket's own gradients, so no other bucket can touch it. It
     is borrowed from the update to `finish`, which the forward pass reaches before any gradient is written.
     """
-
-    borrows_gradients = True
 
     def __init__(self, layout: BucketLayout, group: Group, backend: Backend, grads: Tensor) -> None:
         super().__init__(layout, group, grads.device)

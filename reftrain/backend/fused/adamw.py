@@ -4,6 +4,8 @@ Both kernels must give the same masters, or the gather modes would differ. So th
 compiler may neither fuse its operations nor approximate them.
 """
 
+from collections.abc import Iterator
+
 import torch
 import triton
 import triton.language as tl
@@ -60,7 +62,7 @@ def adamw_mxfp8_kernel(
     store_blocks(values, weights[2], weights[3], columns, False, False, NATIVE, WIDTH)
 
 
-def adamw(shard: Shard, update: Update, weights: Tensor | Quantized | None) -> None:
+def _launch(shard: Shard, update: Update, weights: Tensor | Quantized | None) -> None:
     master, inputs = shard.master, (tuple(shard), tuple(map(float, update)))
     options = {"NATIVE": has_fp8_instructions(master.device), "enable_fp_fusion": False}
     if isinstance(weights, Quantized):
@@ -70,3 +72,32 @@ def adamw(shard: Shard, update: Update, weights: Tensor | Quantized | None) -> N
     else:
         launch = adamw_kernel[(triton.cdiv(master.numel(), FLAT_TILE["WIDTH"]),)]
         launch(*inputs, weights, master.numel(), **options, **FLAT_TILE)
+
+
+def staging_turns(rows: int, head_start: int) -> Iterator[tuple[slice, bool]]:
+    """A shard's rows in turns, and whether each turn may write its bf16 weights as it goes.
+
+    They land on gradients, which an earlier launch must have used up. `head_start` rows fit before the shard's
+    own, and each row that is done makes room for two more. Where that is too little, an eighth is cast afterwards.
+    """
+    done = 0
+    while done < rows:
+        room = head_start + 2 * done
+        end = min(rows, max(room, done + triton.cdiv(rows, 8)))
+        yield slice(done, end), end <= room
+        done = end
+
+
+def _buffer(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def adamw(shard: Shard, update: Update, weights: Tensor | Quantized | None) -> None:
+    if not isinstance(weights, Tensor) or _buffer(weights) != _buffer(shard.grad):
+        _launch(shard, update, weights)
+        return
+    head_start = (shard.grad.data_ptr() - weights.data_ptr()) // weights[0].nbytes
+    for rows, at_once in staging_turns(len(weights), head_start):
+        _launch(Shard(*(tensor[rows] for tensor in shard)), update, weights[rows] if at_once else None)
+        if not at_once:
+            weights[rows].copy_(shard.master[rows])
