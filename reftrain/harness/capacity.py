@@ -1,6 +1,7 @@
 """Whether a model fits: refusing what cannot, and saying so plainly when a rank finds out later."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ from reftrain.errors import InputError, RunError
 from reftrain.ledger.reference import resting_bytes
 
 _ADVICE = "Give smaller sizes, or let `reftrain explain` trace it"
+_NO_MEMORY = re.compile("out of memory|DefaultCPUAllocator")  # of torch's errors, only one has a class of its own
 _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -48,13 +50,10 @@ def check_host_memory(spec: Spec, ranks: int) -> None:
 
 @contextmanager
 def reporting_no_memory(rank: int) -> Iterator[None]:
-    import torch
-
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        # torch's CPU allocator has no error class of its own.
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
+        if isinstance(error, RuntimeError) and not _NO_MEMORY.search(str(error)):
             raise
         cause = ". ".join(str(error).partition("\n")[0].split(". ")[:3]) or "no more was said"
         raise RunError(f"rank {rank} ran out of memory ({cause}). {_ADVICE}") from error
