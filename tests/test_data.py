@@ -3,7 +3,6 @@ import json
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from reftrain.cli import main
 from reftrain.data.builtin import builtin_corpus
@@ -48,11 +47,16 @@ def test_document_units(tmp_path):
     assert build(tmp_path, "a", TEXT.encode(), "--document", "line") == as_bytes("héllo", "wörld", last)
 
 
-def test_hugging_face_tokenizer_is_not_left_to_truncate(tmp_path):
-    tokenizer = Tokenizer(models.WordLevel({"a": 0, "b": 1, "<end>": 70_000}, "a"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer.enable_truncation(2)
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
+def test_hugging_face_tokenizer_is_not_left_to_truncate_or_pad(tmp_path):
+    # Written as JSON, which every release of the library reads; its Python interface changed in 1.0.
+    saved = {
+        "version": "1.0",
+        "model": {"type": "WordLevel", "vocab": {"a": 0, "b": 1, "<end>": 70_000}, "unk_token": "a"},
+        "pre_tokenizer": {"type": "Whitespace"},
+        "truncation": {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0},
+        "padding": {"strategy": {"Fixed": 8}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "a"},
+    }
+    (tmp_path / "tokenizer.json").write_text(json.dumps(saved))
     (tmp_path / "tokenizer_config.json").write_text('{"eos_token": {"content": "<end>"}}')
     assert build(tmp_path, "a.txt", b"b a b b", "--tokenizer", str(tmp_path)) == [[1, 0, 1, 1, 70_000]]
     flags = ["--without", "vocab-size", "--tokenizer-type", "HuggingFaceTokenizer", "--tokenizer-model", tmp_path]

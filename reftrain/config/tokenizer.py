@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from reftrain.errors import InputError
 from reftrain.files import LONGEST_TEXT, read_json_object
@@ -23,19 +24,14 @@ BYTES = Tokenizer(256, 255, lambda texts: [memoryview(text.encode()) for text in
 
 def load_tokenizer(name: str, flag: str) -> Tokenizer:
     """`name` is a tokenizer.json, a folder that holds one, or a model on the Hugging Face hub."""
-    import tokenizers
-
     try:
         path = Path(name) if Path(name).is_file() else _find(name, "tokenizer.json")
         if path is None:
             raise FileNotFoundError("it has no tokenizer.json")
-        tokenizer = tokenizers.Tokenizer.from_file(str(path))
+        tokenizer = _open_for_whole_documents(path)
         settings = [_find(name, file) for file in ("tokenizer_config.json", "config.json")]
     except Exception as error:  # the library raises bare Exceptions
         raise InputError(f"{flag} {name}: cannot load the tokenizer: {error}") from error
-    # A tokenizer saved for fine-tuning would otherwise cut or pad every document.
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
 
     end = None
     for found in (read_json_object(file) for file in settings if file):
@@ -49,6 +45,19 @@ def load_tokenizer(name: str, flag: str) -> Tokenizer:
         end_of_document=end[0] if isinstance(end, list) else end,
         encode=lambda texts: [encoding.ids for encoding in tokenizer.encode_batch(texts)],
     )
+
+
+def _open_for_whole_documents(path: Path) -> Any:
+    """A tokenizer saved for fine-tuning would otherwise cut or pad every document."""
+    import tokenizers
+
+    tokenizer: Any = tokenizers.Tokenizer.from_file(str(path))
+    if hasattr(tokenizer, "compile"):  # from tokenizers 1.0, only the compiled form encodes
+        tokenizer.truncation = tokenizer.padding = None
+        return tokenizer.compile()
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
 
 
 def _find(name: str, file: str) -> Path | None:
