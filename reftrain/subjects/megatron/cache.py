@@ -38,20 +38,22 @@ def cache_folder() -> Path:
 
 
 def emulated_environment(folders: Sequence[Path], exported: Mapping[str, str]) -> dict[str, str]:
-    """Nothing is written into Megatron's folder, so its bytecode is kept here."""
-    return environment_with(folders, exported) | {
-        "PYTHONDONTWRITEBYTECODE": "",
-        "PYTHONPYCACHEPREFIX": str(cache_folder() / "bytecode"),
-        "CUDA_VISIBLE_DEVICES": "",
-        "OMP_NUM_THREADS": "1",
-    }
+    return environment_with(folders, exported, cache_folder()) | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
 
-def environment_with(folders: Sequence[Path], exported: Mapping[str, str]) -> dict[str, str]:
-    """What a rank needs beside the user's own environment, to find these packages first."""
+def environment_with(folders: Sequence[Path], exported: Mapping[str, str], cache: Path) -> dict[str, str]:
+    """What a rank needs beside the user's own environment, to find these packages first.
+
+    Nothing is written into Megatron's folder, so its bytecode is kept in `cache`.
+    """
     paths = [*map(str, folders), exported.get("PYTHONPATH"), os.environ.get("PYTHONPATH")]
-    ours = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": "1"}
-    return {**exported, **ours}
+    return {
+        **exported,
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONDONTWRITEBYTECODE": "",
+        "PYTHONPYCACHEPREFIX": str(cache / "bytecode"),
+    }
 
 
 def cached(name: str, fill: Callable[[Path], object]) -> Path:

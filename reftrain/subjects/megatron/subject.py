@@ -192,10 +192,15 @@ class Megatron(Subject):
                 shutil.copy(_BOOT, folder)
         return folder
 
+    @property
+    def _cache(self) -> Path:
+        """A launcher's ranks may be on machines that do not see the user's cache."""
+        return self._shared / "cache" if self._launcher else cache_folder()
+
     @cached_property
     def _environment(self) -> dict[str, str]:
         if not self._emulated:
-            return environment_with(self._folders, self.job.environment)
+            return environment_with(self._folders, self.job.environment, self._cache)
         return emulated_environment(self._folders, self.job.environment) | {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
 
     @cached_property
@@ -210,8 +215,7 @@ class Megatron(Subject):
         """How to start a process, and each process's environment."""
         ranks = self.job.ranks(case)
         launcher = [word.replace("{ranks}", str(ranks)) for word in self._launcher]
-        cache = self._shared / "cache" if launcher else cache_folder()
-        command = [*(launcher or [sys.executable]), str(self._shared / _BOOT.name), str(cache), *arguments]
+        command = [*(launcher or [sys.executable]), str(self._shared / _BOOT.name), str(self._cache), *arguments]
         (folder / "command").write_text(shlex.join(arguments[1:] if self._emulated else command) + "\n")
         start = partial(self._server.start, arguments) if self._emulated else partial(start_command, command)
         gpus = () if self._emulated else visible_gpus()

@@ -1,0 +1,1 @@
+"""Megatron on real GPUs, without the probe."""

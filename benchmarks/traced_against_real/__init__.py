@@ -1,0 +1,1 @@
+"""Traces against jobs that were chosen first, and measured afterwards."""
