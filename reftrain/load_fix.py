@@ -22,10 +22,11 @@ import runpy
 import sys
 import textwrap
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.machinery import ModuleSpec
 from itertools import chain, pairwise
 from typing import Any
+from unittest.mock import patch
 
 __all__ = ["install"]
 
@@ -33,13 +34,25 @@ _HOST = "dequantize FP8 weights on the host"
 _HALVES = "join fc1's halves without a copy"
 _MOMENTS = "allocate Adam's state once"
 _PARALLEL = "receive a parallel load in place"
+_BANDS = "dequantize blockwise weights in parts"
+_SINGLY = "quantize the masters one at a time"
 
+_BLOCK_ROWS = 128  # of blockwise scaling
+_PARTS = 8
 _ADAM_METHODS = ("state_dict", "load_state_dict", "get_unscaled_state", "set_scaled_state", "_initialize_state")
 # What `_fingerprint` gives for the code that each repair expects, by the first release that has that code.
 _EXPECTED = {
     _HOST: {"48c8f86b04ca": "0.14"},
     _HALVES: {"502349e0f5b4": "0.14", "4ceaaf3db825": "0.18"},
     _PARALLEL: {"0637b0ecb276": "0.14"},
+    _SINGLY: {"6c42d291d50a": "0.20"},
+    _BANDS: {
+        "6d7d0cd9d609": "2.3",
+        "42104944a307": "2.5",
+        "c9a42a8fbf7f": "2.14",
+        "44fa2c21bb92": "2.15",
+        "298a8f320204": "2.18",
+    },
     _MOMENTS: {
         "f6cfa514c92a": "2.3",
         "791fec5eb4ee": "2.10",
@@ -90,6 +103,8 @@ def _repair_megatron() -> None:
         (_HALVES, "dist_checkpointing.serialization", _join_halves_without_a_copy),
         (_PARALLEL, "dist_checkpointing.exchange_utils", _receive_in_place),
         (_MOMENTS, "optimizer.distrib_optimizer", _allocate_state_once),
+        (_BANDS, "optimizer.distrib_optimizer", _fill_masters_in_parts),
+        (_SINGLY, "optimizer.distrib_optimizer", _quantize_masters_singly),
     ]
     for name, module, repair in repairs:
         try:
@@ -137,13 +152,80 @@ def _dequantize_on_the_host(serialization: Any) -> None:
     def dequantize_one_by_one(sharded_state_dict: Any) -> None:
         for value in nested_values(sharded_state_dict):
             before = getattr(value, "data", None)
-            dequantize_all([value])
+            with _dequantizing_in_parts(importlib.import_module("megatron.core.fp8_utils")):
+                dequantize_all([value])
             if isinstance(value, sharded) and value.data is not before:
                 # The values move too, because a weight that the checkpoint lacks must keep them.
                 value.data = value.data.detach().cpu()
                 _say(f"applied ({_HOST})")
 
     serialization.force_all_tensors_to_non_fp8 = dequantize_one_by_one
+
+
+def _dequantizing_in_parts(module: Any) -> AbstractContextManager[object]:
+    in_parts = functools.partial(_dequantize_in_parts, module.dequantize_fp8_tensor)
+    return patch.object(module, "dequantize_fp8_tensor", in_parts)
+
+
+def _dequantize_in_parts(dequantize: Callable[[Any], Any], weight: Any) -> Any:
+    """Transformer Engine dequantizes a blockwise weight through two fp32 copies of all of it."""
+    import torch
+
+    if not getattr(weight, "_is_2D_scaled", False) or weight._rowwise_data is None or weight.dim() != 2:
+        return dequantize(weight)
+    storage: Any = type(weight).__bases__[0]
+    function = getattr(inspect.getmodule(storage), "_FromFloat8BlockwiseFunc", None)  # from 2.18 on
+    if not _is_expected(_BANDS, f"{storage.__name__}.dequantize", function.forward if function else storage.dequantize):
+        return dequantize(weight)
+    data, scales, part = weight._rowwise_data, weight._rowwise_scale_inv, weight.detach()
+    values = torch.empty(weight.shape, dtype=weight.dtype, device=data.device)
+    blocks = -(-len(scales) // _PARTS)
+    for first in range(0, len(scales), blocks):
+        rows = slice(first * _BLOCK_ROWS, (first + blocks) * _BLOCK_ROWS)
+        part._rowwise_data, part._rowwise_scale_inv = data[rows], scales[first : first + blocks]
+        values[rows] = dequantize(part)
+    _say(f"applied ({_BANDS})")
+    return values
+
+
+def _run_inside(owner: type, method: str, context: Callable[[], AbstractContextManager[object]]) -> None:
+    stock = getattr(owner, method)
+
+    @functools.wraps(stock)
+    def inside(*arguments: Any, **options: Any) -> Any:
+        with context():
+            return stock(*arguments, **options)
+
+    setattr(owner, method, inside)
+
+
+def _fill_masters_in_parts(distrib_optimizer: Any) -> None:
+    """A load without the optimizer's state takes the masters from the weights."""
+    owner = distrib_optimizer.DistributedOptimizer
+    _run_inside(owner, "reload_model_params", lambda: _dequantizing_in_parts(distrib_optimizer))
+
+
+def _quantize_masters_singly(distrib_optimizer: Any) -> None:
+    """From 0.20 on, a load ends by quantizing the masters, and Transformer Engine first rounds them all to bf16."""
+    implementation = importlib.import_module("megatron.core.fp8_utils")._quantize_param_shard_impl
+    quantize_all = distrib_optimizer.quantize_param_shard
+
+    def one_by_one(weights: Any, masters: Any, offsets: Any, group: Any) -> None:
+        # Every rank lists every weight, also those of which it has no shard, so the collectives still match.
+        for weight, master, offset in zip(weights, masters, offsets, strict=True):
+            quantize_all([weight], [master], [offset], group)
+            _say(f"applied ({_SINGLY})")
+
+    def quantizing_singly() -> AbstractContextManager[object]:
+        if not _is_expected(_SINGLY, "quantize_param_shard", quantize_all, implementation):
+            return nullcontext()
+        return patch.object(distrib_optimizer, "quantize_param_shard", one_by_one)
+
+    method = "quantize_and_sync_model_params_from_main_params"
+    chain_class = importlib.import_module("megatron.core.optimizer.optimizer").ChainedOptimizer
+    for owner in (distrib_optimizer.DistributedOptimizer, chain_class):
+        if hasattr(owner, method):
+            _run_inside(owner, method, quantizing_singly)
 
 
 def _join_halves_without_a_copy(serialization: Any) -> None:

@@ -47,7 +47,7 @@ def test_it_runs_the_script_and_stays_out_of_code_that_it_does_not_know(tmp_path
 
     done = run(*launcher, script, "--lr", "1")
     assert done.stdout == f"__main__ {[str(script), '--lr', '1']} its own\n", done.stderr
-    assert [line.partition(" (")[0] for line in done.stderr.splitlines()] == ["load_fix: left out"] * 4
+    assert [line.partition(" (")[0] for line in done.stderr.splitlines()] == ["load_fix: left out"] * 6
     assert "force_all_tensors_to_non_fp8 is not the code that this repair was written for" in done.stderr
     assert run(*launcher, script, rank="1").stderr == ""
 
