@@ -52,12 +52,13 @@ def relative_error(found, expected):
 class LocalWeight:
     tensor: torch.Tensor
     main_grad: torch.Tensor
+    has_grad: bool = False
 
     def values(self):
         return self.tensor
 
     def grad_done(self):
-        pass
+        self.has_grad = True
 
 
 def local_model(spec, expert_bias=None, pad_sent=1, pad_grouped=1):

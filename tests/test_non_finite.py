@@ -13,9 +13,9 @@ from reftrain.runner.ranks import run_ranks
 from reftrain.subjects.reference.cases import MXFP8
 from reftrain.subjects.reference.start import prepare
 from reftrain.subjects.scenarios import SCENARIO
-from reftrain.trainer import loop
 from reftrain.trainer.checkpoint.folders import TRACKER
 from reftrain.trainer.events import Listener
+from reftrain.trainer.model.head import Head
 from tests.helpers import job_of
 
 FLAGS = [SCENARIO, "--mock-data", "--device", "cpu", "--ranks", 2, "--expert-model-parallel-size", 2]
@@ -31,8 +31,13 @@ class Poisons(Listener):
     def stepped(self, trainer, step):
         self.trainer, self.state = trainer, [piece.values.clone() for piece in trainer.owned_state()]
         if self.what == "loss" and trainer.world.rank == 1:
-            cross_entropy = loop.cross_entropy
-            loop.cross_entropy = lambda *arguments: cross_entropy(*arguments) + math.nan
+            loss_and_grad = Head.loss_and_grad
+
+            def poisoned(*arguments):
+                loss, grad = loss_and_grad(*arguments)
+                return loss + math.nan, grad
+
+            Head.loss_and_grad = poisoned
 
     def gradients_ready(self, trainer):
         if self.what == "gradient" and trainer.world.rank == 1 and trainer.progress.iteration == 1:

@@ -5,7 +5,7 @@ import torch
 from transformers import Glm4MoeConfig, Glm4MoeForCausalLM
 
 from reftrain.trainer.data.samples import Samples, split_corpus
-from reftrain.trainer.model.ops import cross_entropy
+from reftrain.trainer.model import head
 from reftrain.trainer.model.parameters import parameters
 from tests.first_step import FirstStep, read_first_step
 from tests.helpers import local_model, relative_error, scenario_spec
@@ -94,16 +94,20 @@ GLM_ROUTING = """--num-experts 16 --moe-router-topk 4 --moe-router-num-groups 4 
     [("", (1, 1)), ("", (32, 32)), ("", (1, 32)), ("--rotary-percent 0.5", (1, 1)), ("--without num-experts", (1, 1))],
     ids=["moe", "router-padding", "expert-padding", "partial-rope", "dense"],
 )
-def test_logits_and_gradients(flags, padding):
+def test_logits_and_gradients(flags, padding, monkeypatch):
     spec, random = scenario_spec(f"{GLM_ROUTING} {flags}").model, torch.Generator().manual_seed(1)
     bias = torch.randn(spec.layers, 16, generator=random) * 0.2 if spec.moe else None
     ours, batch = local_model(spec, bias, *padding), torch.randint(256, (2, 33), generator=random)
     shapes = {parameter.name: parameter.shape for parameter in parameters(spec)}
     theirs = glm(spec, {name: weight.tensor.view(shapes[name]) for name, weight in ours.weights.items()}, bias)
 
-    logits = ours(batch[:, :-1]).logits
-    assert relative_error(logits, glm_backward(theirs, batch)[0]) < 1e-5
-    cross_entropy(ours.backend, logits, batch[:, 1:].flatten()).mean().backward()
+    hidden, labels = ours(batch[:, :-1]).hidden, batch[:, 1:].flatten()
+    logits, loss = glm_backward(theirs, batch)
+    assert relative_error(hidden @ ours.weights["head"].tensor.T, logits) < 1e-5
+    monkeypatch.setattr(head, "_LOGITS_AT_ONCE", logits.numel() // 3 + 1)  # three uneven pieces
+    our_loss, d_hidden = ours.head.loss_and_grad(hidden, labels, 1.0)
+    assert our_loss == ours.head.loss(hidden, labels) == pytest.approx(loss.item(), rel=1e-6)
+    hidden.backward(d_hidden)
     grads = {name: weight.main_grad.view(shapes[name]) for name, weight in ours.weights.items()}
     assert_gradients_match(spec, grads, theirs)
 

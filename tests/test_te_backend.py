@@ -87,7 +87,7 @@ def quantized(rows, columns, seed, element=E4M3):
 
 def three_products(backend, x, w, dy, sizes):
     dw = torch.ones(w.rowwise.data.shape)
-    backend.mxfp8_add_weight_grad(dy.columnwise, x.columnwise, sizes, dw)
+    backend.mxfp8_weight_grad(dy.columnwise, x.columnwise, sizes, dw, add=True)
     return (
         backend.mxfp8_forward(x.rowwise, w.rowwise, sizes),
         backend.mxfp8_input_grad(dy.rowwise, w.columnwise, sizes),
@@ -129,7 +129,7 @@ def test_tensors_that_the_library_would_misread_are_refused(install):
     with pytest.raises(ValueError, match="multiple of 16 bytes"):
         NATIVE.mxfp8_forward(Blocks(x.rowwise.data, shifted), x.rowwise, [128])
     with pytest.raises(ValueError, match="contiguous"):
-        NATIVE.mxfp8_add_weight_grad(x.columnwise, x.columnwise, [64, 64], torch.zeros(128, 256).T)
+        NATIVE.mxfp8_weight_grad(x.columnwise, x.columnwise, [64, 64], torch.zeros(128, 256).T, add=True)
 
 
 class Overwrites(Double):
@@ -235,7 +235,7 @@ class NativeOnTheCpu(Backend):
 
     name, mxfp8 = NATIVE.name, NATIVE.mxfp8
     mxfp8_forward, mxfp8_input_grad = NATIVE.mxfp8_forward, NATIVE.mxfp8_input_grad
-    mxfp8_add_weight_grad = NATIVE.mxfp8_add_weight_grad
+    mxfp8_weight_grad = NATIVE.mxfp8_weight_grad
 
 
 def train(flags):

@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from reftrain.conformance.twins import CALLS, Inputs
-from reftrain.trainer.kernels.fused import adamw, layers, matmul, quantizer, rows
+from reftrain.trainer.kernels.fused import adamw, layers, matmul, quantizer, rows, swiglu
 from reftrain.trainer.kernels.fused.backend import TritonBackend
 from reftrain.trainer.mxfp8 import E4M3, E5M2
 
@@ -27,15 +27,18 @@ for element in (E4M3, E5M2):
     test_quantizer.assert_byte_equal_to_torch(TritonBackend(), "cpu", element)
 for name in twins.CALLS:
     twins.assert_close_to_twin(TritonBackend(), "cpu", name)
+for backend in (Backend(), TritonBackend()):
+    twins.assert_fused_operands_equal_the_quantizers(backend, "cpu")
 twins.assert_adamw_ignores_its_destination(TritonBackend(), "cpu")
 twins.assert_adamw_stages_in_its_gradients(TritonBackend(), "cpu", rows=96, columns=32)
 
 # The interpreter has no bf16 products, and a CPU is never sent to this kernel.
 dy, x, sizes = torch.randn(200, 136), torch.randn(200, 264), [0, 70, 0, 129, 1]
-found = torch.randn(5 * 136, 264)
-Backend().add_weight_grad(dy, x, sizes, expected := found.clone())
-matmul.add_weight_grad(dy, x, sizes, found)
-torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-4)
+for add in (False, True):
+    found = torch.randn(5 * 136, 264)
+    Backend().weight_grad(dy, x, sizes, expected := found.clone(), add=add)
+    matmul.weight_grad(dy, x, sizes, found, add)
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-4)
 """
 
 
@@ -72,7 +75,7 @@ def compile_instead_of_launching(monkeypatch, capability):
     driver = triton.runtime.driver  # `active` became a property after Triton 3.4
     monkeypatch.setattr(type(driver) if hasattr(type(driver), "active") else driver, "active", device)
     monkeypatch.setattr(triton.JITFunction, "__getitem__", launcher)
-    for module in (adamw, quantizer):
+    for module in (adamw, quantizer, swiglu):
         monkeypatch.setattr(module, "has_fp8_instructions", lambda _: True)
     return compiled
 
@@ -83,13 +86,19 @@ def test_every_kernel_compiles_and_the_quantizer_keeps_subnormals(monkeypatch, c
     for call in CALLS.values():
         call(backend, Inputs("cpu", torch.bfloat16))
     dy, x = torch.zeros(2, 64, 256, dtype=torch.bfloat16)
-    matmul.add_weight_grad(dy, x, [32, 32], torch.zeros(512, 256))
+    for add in (False, True):
+        matmul.weight_grad(dy, x, [32, 32], torch.zeros(512, 256), add)
+    backend.mxfp8_swiglu(x, torch.ones(64, 1), rowwise=True)
+    backend.mxfp8_swiglu_grad(dy[:, :128].contiguous(), x, torch.ones(64, 1), E5M2)
     for element, dtype in ((E4M3, torch.float32), (E5M2, torch.bfloat16)):
         for blocks in vars(backend.quantize(torch.zeros(32, 32, dtype=dtype), element)).values():
             backend.dequantize(blocks)
 
     defined = {
-        name for module in (adamw, layers, matmul, quantizer, rows) for name in vars(module) if name.endswith("_kernel")
+        name
+        for module in (adamw, layers, matmul, quantizer, rows, swiglu)
+        for name in vars(module)
+        if name.endswith("_kernel")
     }
     assert {kernel.name for kernel in compiled if kernel.asm["cubin"]} == defined
     assert not [kernel.name for kernel in compiled if "quantize" in kernel.name and ".ftz" in kernel.asm["ptx"]]

@@ -36,7 +36,7 @@ def weights_are_current(run: Record) -> Verdict:
     return verdict
 
 
-@rule("gradients are zero before a step's first backward, and a collective has its buffer to itself", ["gradients"])
+@rule("nothing from before a step ends up in its gradients, and a collective has its buffer to itself", ["gradients"])
 def buffers_are_clean(run: Record) -> Verdict:
     """The size of a failure is the largest magnitude that a gradient held."""
 
@@ -50,7 +50,7 @@ def buffers_are_clean(run: Record) -> Verdict:
                 if largest is None:
                     yield Problem(index, f"{name} got no gradient")
                 elif largest != 0:
-                    what = f"the gradient of {name} held values up to {largest:.3g} before the first backward"
+                    what = f"the gradient of {name} held values up to {largest:.3g} that its backward kept"
                     yield Problem(index, what, largest)
             for collective in seen.collectives:
                 started = f"a {collective.dtype} {collective.kind} that it started"

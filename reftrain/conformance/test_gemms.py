@@ -27,6 +27,7 @@ BF16_ROUNDING = 2.0**-8
 class _Weight:
     mxfp8: Quantized
     main_grad: Tensor
+    has_grad: bool = False
 
     def values(self) -> Tensor:
         raise AssertionError("an MXFP8 layer must not ask for unquantized weights")
@@ -52,7 +53,7 @@ def _assert_right_orientations(gemm: str, sizes: list[int], grad_element: str, d
     w = wide_range(len(sizes) * OUT, IN, seed=2).to(device)
     dy = wide_range(sum(sizes), OUT, seed=3).to(device)
     backend = choose_backend("auto", device)
-    weight = _Weight(backend.quantize(w, E4M3), torch.zeros(w.shape, device=device))
+    weight = _Weight(backend.quantize(w, E4M3), torch.full(w.shape, torch.nan, device=device))
     y = MXFP8Linear(backend, E5M2 if grad_element == "e5m2" else E4M3)(x, weight, sizes)
     (dx,) = torch.autograd.grad(y, x, dy)
 

@@ -35,3 +35,11 @@ def _assert_same_bits(device: str) -> None:
     twins.assert_adamw_ignores_its_destination(backend, device)
     # Large enough for a race between programs to show.
     twins.assert_adamw_stages_in_its_gradients(backend, device, rows=4000, columns=2048)
+
+
+def test_fused_operands_equal_the_quantizers(reference_on: Callable[[Tier], Reference], tmp_path: Path) -> None:
+    reference_on("gpu").call(_assert_same_operands, tmp_path)
+
+
+def _assert_same_operands(device: str) -> None:
+    twins.assert_fused_operands_equal_the_quantizers(choose_backend("triton", device), device)

@@ -127,9 +127,9 @@ def layouts_and_accumulation_in_bf16(sizes: list[int], library: Library, device:
     x, w, dy = (one.bfloat16().to(device) for one in on_cpu)
     experts = list(zip(on_cpu[0].split(sizes), on_cpu[1].split(OUT), on_cpu[2].split(sizes), strict=True))
     start = torch.randint(2**15, (stacked, IN), generator=random).float()
-    dw = start.to(device, copy=True)
-    for _ in range(2):
-        products.add_weight_grad(library, dy, x, sizes, dw)
+    dw = torch.full_like(start, torch.nan, device=device)
+    products.weight_grad(library, dy, x, sizes, dw, add=False)
+    products.weight_grad(library, dy, x, sizes, dw.add_(start.to(device)), add=True)
     found = {"y": products.forward(library, x, w, sizes), "dx": products.input_grad(library, dy, w, sizes), "dw": dw}
     due = {
         "y": torch.cat([rows @ matrix.T for rows, matrix, _ in experts]).bfloat16(),
@@ -147,7 +147,7 @@ def it_keeps_only_workspaces_that_the_meter_can_free(library: Library, device: s
     products.forward(library, x[:0], x, [0, 0])
     kept = meter.current() - rest
     products.forward(library, x, x, [32, 32])
-    products.add_weight_grad(library, x, x, [64], x.float())
+    products.weight_grad(library, x, x, [64], x.float(), add=True)
     assert meter.current() - rest == kept > 0
     assert meter.release_workspaces() == kept
 
@@ -177,7 +177,7 @@ def native_products_match_the_emulation(sizes: list[int], library: Library, devi
 
     def multiplied(backend: Backend, x: Quantized, w: Quantized, dy: Quantized) -> list[Tensor]:
         dw = torch.zeros(w.rowwise.data.shape, device=device)
-        backend.mxfp8_add_weight_grad(dy.columnwise, x.columnwise, sizes, dw)
+        backend.mxfp8_weight_grad(dy.columnwise, x.columnwise, sizes, dw, add=False)
         y, dx = (
             backend.mxfp8_forward(x.rowwise, w.rowwise, sizes),
             backend.mxfp8_input_grad(dy.rowwise, w.columnwise, sizes),

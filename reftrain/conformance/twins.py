@@ -10,7 +10,7 @@ from torch import Tensor
 from reftrain.trainer.kernels.base import Backend
 from reftrain.trainer.kernels.plain.adamw import Shard, Update
 from reftrain.trainer.model.ops import rope_angles
-from reftrain.trainer.mxfp8 import E4M3, Quantized
+from reftrain.trainer.mxfp8 import E4M3, E5M2, Blocks, Quantized
 
 UPDATE = Update(shrink=0.5, mean_rate=0.1, square_rate=0.05, spread_correction=0.4, eps=1e-3, keep=0.99, step_size=0.1)
 
@@ -39,11 +39,11 @@ class Inputs:
 
 def _rms_norm(backend: Backend, make: Inputs) -> list[Tensor]:
     results = []
-    for rows, columns in ((1100, 24), (19, 2080)):
+    for rows, columns, add in ((1100, 24, True), (19, 2080, False)):
         x, dy, gain = make.normal(rows, columns), make.normal(rows, columns), make.normal(columns)
         y, dx, d_gain = make.unwritten(rows, columns), make.unwritten(rows, columns), make.normal(columns).float()
         backend.rms_norm(x, gain, 0.1, y, inverse_rms := make.unwritten(rows, 1, dtype=torch.float32))
-        backend.rms_norm_grad(dy, x, gain, inverse_rms, dx, d_gain)
+        backend.rms_norm_grad(dy, x, gain, inverse_rms, dx, d_gain, add)
         results += [y, inverse_rms, dx, d_gain]
     return results
 
@@ -97,19 +97,26 @@ def _sort_choices(backend: Backend, make: Inputs) -> list[Tensor]:
     return results
 
 
+def _state(shard: Shard) -> list[Tensor]:
+    """An update leaves nothing of use in the gradients."""
+    return [shard.master, shard.exp_avg, shard.exp_avg_sq]
+
+
 def _adamw(backend: Backend, make: Inputs) -> list[Tensor]:
     plain, weights, banded = make.shard(1031, 1), make.unwritten(1031, 1), make.shard(64, 160)
     backend.adamw(plain, UPDATE, weights)
     backend.adamw(banded, UPDATE, Quantized.empty(64, 160, E4M3, banded.master.device))
-    return [*plain, weights, *banded]
+    return [*_state(plain), weights, *_state(banded)]
 
 
 def _products(backend: Backend, make: Inputs) -> list[Tensor]:
     results = []
     for sizes, width in (([37], 64), ([0, 37, 0, 330, 1, 0], 264), ([3, 4], 20), ([0, 0], 64)):
         x, dy, w = make.normal(sum(sizes), width), make.normal(sum(sizes), 136), make.normal(len(sizes) * 136, width)
-        backend.add_weight_grad(dy, x, sizes, dw := make.normal(*w.shape, dtype=torch.float32))
-        results += [backend.forward(x, w, sizes, x.dtype), backend.input_grad(dy, w, sizes), dw]
+        added, overwritten = make.normal(*w.shape, dtype=torch.float32), make.unwritten(*w.shape, dtype=torch.float32)
+        backend.weight_grad(dy, x, sizes, added, add=True)
+        backend.weight_grad(dy, x, sizes, overwritten, add=False)
+        results += [backend.forward(x, w, sizes, x.dtype), backend.input_grad(dy, w, sizes), added, overwritten]
     return results
 
 
@@ -139,7 +146,7 @@ def assert_adamw_ignores_its_destination(backend: Backend, device: str) -> None:
     quantized = Quantized.empty(*shape, E4M3, rounded.device)
     for weights in (None, rounded, quantized):
         backend.adamw(shard := Inputs(device, torch.float32).shard(*shape), UPDATE, weights)
-        results.append(torch.stack(shard).cpu())
+        results.append(torch.stack(_state(shard)).cpu())
     assert torch.equal(results[0], results[1])
     assert torch.equal(results[0], results[2])
     assert torch.equal(rounded.cpu(), results[0][0].bfloat16())
@@ -157,6 +164,28 @@ def assert_adamw_stages_in_its_gradients(backend: Backend, device: str, rows: in
         staging = grads.view(torch.bfloat16).view(-1, columns)[start : start + rows]
         backend.adamw(shard, UPDATE, staging)
         assert torch.equal(staging, expected.master.bfloat16())
-        staging.zero_()
-        assert torch.equal(torch.stack(shard), torch.stack(expected))
-        assert not grads.any()
+        assert torch.equal(torch.stack(_state(shard)), torch.stack(_state(expected)))
+
+
+def assert_fused_operands_equal_the_quantizers(backend: Backend, device: str) -> None:
+    """Whatever quantizes on its way must give exactly the values that the quantizer would make of its bf16 result."""
+
+    def assert_same(found: Blocks, due: Blocks) -> None:
+        assert torch.equal(found.scales, due.scales)
+        assert torch.equal(backend.dequantize(found), backend.dequantize(due))
+
+    make = Inputs(device, torch.bfloat16)
+    x, weights, dy = make.normal(64, 2 * 160) * 4, make.normal(64, 1, dtype=torch.float32), make.normal(64, 160)
+    # In fp32, which the quantizer rounds to bf16 itself: Triton's interpreter would only cut the bits off.
+    y, dx, d_weights = (torch.empty_like(like, dtype=torch.float32) for like in (dy, x, weights))
+    backend.swiglu(x, weights, y)
+    backend.swiglu_grad(dy, x, weights, dx, d_weights)
+    for due in backend.quantize(y, E4M3).orientations():
+        assert_same(backend.mxfp8_swiglu(x, weights, rowwise=due.rowwise), due)
+    for element in (E4M3, E5M2):
+        fused, fused_d_weights = backend.mxfp8_swiglu_grad(dy, x.clone(), weights, element)
+        torch.testing.assert_close(fused_d_weights, d_weights, rtol=2.0**-16, atol=2.0**-12)
+        quantized = backend.quantize(dx, element)
+        for found in (fused, *(backend.operands(dx, element, keep_columnwise=kept) for kept in (False, True))):
+            assert_same(found.rowwise, quantized.rowwise)
+            assert_same(found.columnwise, quantized.columnwise)

@@ -1,4 +1,4 @@
-"""Every read of a weight is compared with the masters, and every gradient is seen before its first addition.
+"""Every read of a weight is compared with the masters, and no gradient may take in stale values.
 
 Nothing here asks for a weight that the model did not ask for: that would finish a forgotten gather, and so
 mend the very faults that it looks for.
@@ -18,6 +18,8 @@ from reftrain.trainer.kernels.plain.operator import row_sections
 from reftrain.trainer.mxfp8 import Blocks
 
 _ELEMENTS_AT_ONCE = 1 << 24
+# Far above any gradient, but small enough that a norm of such values is still finite.
+_MARK = 2.0**40
 # What a stretch of masters should become: the weight's name, the stretch's first row, and its fingerprints.
 _Expectation = tuple[str, int, Share]
 
@@ -67,6 +69,7 @@ class WeightWatch:
         self.last_read: dict[str, str] = {}  # digests, by weight and orientation
         self._adapter, self._meter = adapter, meter
         self._phase = PhaseAudit()
+        self._marked: set[str] = set()
         self._expected: dict[str, list[tuple[int, Share]]] = {}
 
     def expect(self, phase: PhaseAudit) -> None:
@@ -144,6 +147,20 @@ class WeightWatch:
             names.append(name)
 
     def saw_gradient(self, name: str, gradient: Tensor) -> None:
+        """Before a backward pass adds to it."""
         if name not in self._phase.first_gradients:
-            largest = self._meter.aside(lambda: torch.stack(torch.aminmax(gradient)).abs().max().item())
-            self._phase.first_gradients[name] = largest
+            self._phase.first_gradients[name] = self._largest(gradient)
+
+    def mark_stale(self, name: str, gradient: Tensor) -> None:
+        """Before a backward pass overwrites it. What it held may well be too small to be told from a new gradient."""
+        if name not in self._phase.first_gradients and name not in self._marked:
+            self._marked.add(name)
+            gradient.fill_(_MARK)
+
+    def saw_written(self, name: str, gradient: Tensor) -> None:
+        if name in self._marked:
+            self._marked.remove(name)
+            self._phase.first_gradients[name] = _MARK if self._largest(gradient) >= _MARK / 2 else 0.0
+
+    def _largest(self, gradient: Tensor) -> float:
+        return float(self._meter.aside(lambda: torch.stack(torch.aminmax(gradient)).abs().max().item()))

@@ -115,7 +115,7 @@ class PhaseAudit:
     read_plain: list[str] = field(default_factory=list)
     read_mxfp8: list[str] = field(default_factory=list)
     stale: dict[str, float] = field(default_factory=dict)  # weights that were not the masters', and how far off
-    first_gradients: dict[str, float] = field(default_factory=dict)  # the largest magnitude before any was added
+    first_gradients: dict[str, float] = field(default_factory=dict)  # the largest stale magnitude that each took in
     elements: list[str] = field(default_factory=list)  # the FP8 formats that activations and gradients took
     router_dtype: str | None = None  # of its logits
     row_multiple: int = 0  # the greatest common divisor of the row counts sent to experts

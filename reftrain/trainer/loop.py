@@ -21,7 +21,6 @@ from reftrain.trainer.kernels.choice import choose_backend
 from reftrain.trainer.model.gpt import GPT, Output
 from reftrain.trainer.model.linear import PlainLinear
 from reftrain.trainer.model.mxfp8_linear import MXFP8Linear
-from reftrain.trainer.model.ops import cross_entropy
 from reftrain.trainer.model.router import update_bias
 from reftrain.trainer.mxfp8 import E4M3, E5M2
 from reftrain.trainer.parallel.buckets import build_buckets, weights_of
@@ -155,11 +154,10 @@ class Trainer:
             # From pinned memory, so that the host need not wait for the last update to end.
             yield batch.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else batch
 
-    def _forward(self, batch: Tensor) -> tuple[Tensor, Output]:
+    def _forward(self, batch: Tensor) -> Output:
         for listener in self._listeners:
             listener.forward_started(self, batch)
-        output = self.model(batch[:, :-1])
-        return cross_entropy(self.backend, output.logits, batch[:, 1:].flatten()).mean(), output
+        return self.model(batch[:, :-1])
 
     def _step(self) -> Step:
         spec, progress, moe = self.spec, self.progress, self.spec.model.moe
@@ -211,15 +209,17 @@ class Trainer:
 
     def _accumulate(self, batch: Tensor, share: float, totals: Tensor, counts: Tensor | None) -> None:
         """One microbatch, forward and backward. Its activations and its graph die with this call."""
-        loss, output = self._forward(batch)
-        totals[0] += loss.detach().double() * share
+        output = self._forward(batch)
+        loss, d_hidden = self.model.head.loss_and_grad(output.hidden, batch[:, 1:].flatten(), share)
+        totals[0] += loss.double() * share
+        roots, grads = [output.hidden], [d_hidden]
         if counts is not None and output.expert_counts is not None:
             counts += output.expert_counts
         if (moe := self.spec.model.moe) and (balance := output.balance_losses) is not None:
             totals[1] += balance.detach().double().mean() * share
-            loss = loss + moe.balance_coeff * balance.sum()
-        del output  # or the logits would outlive the head's backward pass
-        (loss * share).backward()
+            roots.append(balance)
+            grads.append(torch.full_like(balance, moe.balance_coeff * share))
+        torch.autograd.backward(roots, grads)
 
     def _evaluate(self, part: str, *, final: bool) -> None:
         if part not in self._samples:
@@ -246,7 +246,7 @@ class Trainer:
             if self.stopping:
                 return None
             for batch in self._microbatches(part, start):
-                total += self._forward(batch)[0]
+                total += self.model.head.loss(self._forward(batch).hidden, batch[:, 1:].flatten())
         return self.world.everyone.sum_on_host(total)[0] * data.micro_batch / (len(batch_starts) * data.global_batch)
 
     def owned_state(self) -> list[Piece]:

@@ -34,24 +34,41 @@ ELEMENTS = {element.dtype: element for element in (E4M3, E5M2)}
 
 @dataclass(frozen=True)
 class Blocks:
-    """One orientation of an [R, C] matrix. `data` is never transposed; only the scales' shape differs."""
+    """One orientation of an [R, C] matrix. `data` is never transposed; only the scales' shape differs.
+
+    An emulated product multiplies the bf16 values that bytes and scales stand for. So an operand that is used
+    at once can be made `dequantized`, with those values as its data, which spares a pass over it.
+    """
 
     data: Tensor  # FP8 [R, C]
     scales: Tensor  # uint8, [R, C / 32] rowwise or [R / 32, C] columnwise
 
     @classmethod
-    def empty(cls, rows: int, columns: int, element: Element, device: torch.device, *, rowwise: bool) -> Self:
+    def empty(
+        cls,
+        rows: int,
+        columns: int,
+        element: Element,
+        device: torch.device,
+        *,
+        rowwise: bool,
+        dequantized: bool = False,
+    ) -> Self:
         if rows % BLOCK or columns % BLOCK:
             raise ValueError(f"MXFP8 needs both sizes to be multiples of {BLOCK}, not {rows} x {columns}")
         scales = (rows, columns // BLOCK) if rowwise else (rows // BLOCK, columns)
         return cls(
-            torch.empty(rows, columns, dtype=element.dtype, device=device),
+            torch.empty(rows, columns, dtype=torch.bfloat16 if dequantized else element.dtype, device=device),
             torch.empty(scales, dtype=torch.uint8, device=device),
         )
 
     @property
     def rowwise(self) -> bool:
         return self.scales.shape[1] != self.data.shape[1]
+
+    @property
+    def dequantized(self) -> bool:
+        return self.data.dtype == torch.bfloat16
 
     def __getitem__(self, rows: slice) -> "Blocks":
         """A view of whole bands."""
@@ -72,6 +89,9 @@ class Quantized:
 
     def __getitem__(self, rows: slice) -> "Quantized":
         return Quantized(self.rowwise[rows], self.columnwise[rows])
+
+    def orientations(self) -> tuple[Blocks, Blocks]:
+        return self.rowwise, self.columnwise
 
     def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         return self.rowwise.data, self.rowwise.scales, self.columnwise.data, self.columnwise.scales

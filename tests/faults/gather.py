@@ -3,13 +3,32 @@ from unittest.mock import patch
 import torch
 
 from reftrain.trainer.loop import Trainer
+from reftrain.trainer.parallel.buckets import Bucket, BucketWeight
 from reftrain.trainer.parallel.gather import Gather, PlainGather, StagedGather
 from tests.faults.planting import around, fault, gathers_fp8, quantizable, staged
+
+
+def clears_and_adds(clears_staging=True):
+    """Megatron's way, which is sound: gradients are cleared after their use, and every backward pass adds to them."""
+    BucketWeight.has_grad = True
+
+    @around(Bucket, "update")
+    def _(update, bucket, *rest):
+        update(bucket, *rest)
+        is_staged = isinstance(bucket.gather, StagedGather)
+        bucket.grads.view(torch.bfloat16).view(-1)[bucket.grads.numel() if is_staged else 0 :].zero_()
+
+    @around(StagedGather, "_received")
+    def _(received, gather):
+        received(gather)
+        if clears_staging:
+            gather._staging.zero_()
 
 
 @fault(7, "Megatron-LM c2c36f77cf", "clean-buffers-scratch-reuse-overlap")
 def clearing_wipes_a_neighbour():
     """Clearing one bucket's staging wipes another's before it is gathered."""
+    clears_and_adds()
 
     @around(Trainer, "_build")
     def _(build, trainer):
@@ -27,7 +46,7 @@ def clearing_wipes_a_neighbour():
 @fault(8, "Megatron-LM 2802", "clean-buffers-scratch-reuse")
 def staging_is_not_cleared():
     """Staged weights are still in the gradient buffer at the first backward."""
-    StagedGather._received = lambda gather: gather._backend.quantize_into(gather._staging, gather._weights)
+    clears_and_adds(clears_staging=False)
 
 
 def gather_again(bucket, shard=None):
@@ -42,6 +61,7 @@ def gather_again(bucket, shard=None):
 @fault(9, "Megatron-LM 4800", "coherent-weights-scratch-reuse")
 def second_gather_reads_zeros():
     """A second gather reads the cleared buffer and zeroes the dense weights."""
+    clears_and_adds()
 
     @around(Trainer, "_mean_loss")
     def _(evaluate, trainer, *rest):
@@ -99,6 +119,7 @@ def evaluation_sees_old_weights():
 @fault(13, "Megatron-LM 5487", "clean-buffers-scratch-reuse-overlap")
 def step_after_evaluation_skips_its_gather():
     """After an evaluation the next step skips its gather and clean-up."""
+    clears_and_adds()
     believed_gathered = []
 
     @around(Trainer, "_mean_loss")

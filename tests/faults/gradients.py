@@ -35,10 +35,10 @@ def padding_counts_as_routed():
 
     @around(Trainer, "_forward")
     def _(forward, trainer, batch):
-        loss, output = forward(trainer, batch)
+        output = forward(trainer, batch)
         for counts in output.expert_counts if trainer.spec.precision.pad_routing else ():
             counts += -counts % 32
-        return loss, output
+        return output
 
 
 @fault(23, "torchtitan 4148", "oracle-repeat-fp32")
@@ -48,13 +48,13 @@ def evaluation_counts_towards_the_bias():
 
     @around(Trainer, "_forward")
     def _(forward, trainer, batch):
-        loss, output = forward(trainer, batch)
+        output = forward(trainer, batch)
         if not torch.is_grad_enabled():
             uncleared.append(np.array([counts.tolist() for counts in output.expert_counts]))
         while uncleared and torch.is_grad_enabled():
             for counts, more in zip(output.expert_counts, uncleared.pop(), strict=True):
                 counts += torch.from_numpy(more)
-        return loss, output
+        return output
 
 
 @fault(24, "Megatron-LM 7186", "oracle-repeat-fp32")

@@ -14,7 +14,7 @@ from reftrain.emulator.kernels.base import as_matrix, require_for_values
 from reftrain.emulator.kernels.formats import ORIENTATIONS, SWIZZLED, Buffer, Format
 from reftrain.emulator.refusal import require
 from reftrain.trainer.kernels.plain.quantizer import dequantize, quantize_blocks
-from reftrain.trainer.mxfp8 import Blocks
+from reftrain.trainer.mxfp8 import ELEMENTS, Blocks
 
 BLOCK = 32
 _ELEMENTS = {"kFloat8E4M3": torch.float8_e4m3fn, "kFloat8E5M2": torch.float8_e5m2}
@@ -89,4 +89,4 @@ class Mxfp8(Format):
         for orientation in ORIENTATIONS:
             blocks = _blocks(tensor, orientation)
             if blocks is not None and values.numel():
-                quantize_blocks(values.float().reshape(blocks.data.shape), blocks)
+                quantize_blocks(values.float().reshape(blocks.data.shape), blocks, ELEMENTS[blocks.data.dtype])

@@ -53,8 +53,12 @@ class _WatchedWeight:
     @property
     def main_grad(self) -> Tensor:
         gradient = self.weight.main_grad
-        self.watch.saw_gradient(self.name, gradient)
+        (self.watch.saw_gradient if self.has_grad else self.watch.mark_stale)(self.name, gradient)
         return gradient
+
+    @property
+    def has_grad(self) -> bool:
+        return self.weight.has_grad
 
     def values(self) -> Tensor:
         values = self.weight.values()
@@ -67,6 +71,7 @@ class _WatchedWeight:
         return weights
 
     def grad_done(self) -> None:
+        self.watch.saw_written(self.name, self.weight.main_grad)
         self.weight.grad_done()
 
 
@@ -94,7 +99,7 @@ class Auditor(Listener):
     def attached(self) -> Iterator["Auditor"]:
         with ExitStack() as patches:
             patches.enter_context(self._collectives.attached())
-            patches.enter_context(patch.object(Backend, "quantize", self._noting_elements(Backend.quantize)))
+            patches.enter_context(patch.object(Backend, "operands", self._noting_elements(Backend.operands)))
             patches.enter_context(patch.object(Group, "exchange_counts", self._noting_rows(Group.exchange_counts)))
             patches.enter_context(patch.object(router, "route", self._noting_dtype(router.route)))
             patches.enter_context(patch.object(dcp, "save", self._on_a_slow_disk(dcp.save)))
@@ -140,10 +145,10 @@ class Auditor(Listener):
         return late
 
     def _noting_elements(self, quantize: Callable[..., Quantized]) -> Callable[..., Quantized]:
-        def noted(backend: Backend, x: Tensor, element: Element) -> Quantized:
+        def noted(backend: Backend, x: Tensor, element: Element, **options: bool) -> Quantized:
             phase = self._seen
             phase.elements = sorted({*phase.elements, "e4m3" if element == E4M3 else "e5m2"})
-            return quantize(backend, x, element)
+            return quantize(backend, x, element, **options)
 
         return noted
 

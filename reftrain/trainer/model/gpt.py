@@ -13,6 +13,7 @@ from torch import Tensor
 from reftrain.config.spec import ModelSpec, MoESpec
 from reftrain.trainer.kernels.base import Backend
 from reftrain.trainer.model import ops, router
+from reftrain.trainer.model.head import Head
 from reftrain.trainer.model.linear import Linear, PlainLinear
 from reftrain.trainer.model.weight import Weight
 
@@ -38,7 +39,7 @@ Dispatcher = Callable[[Tensor], Route]
 
 @dataclass(frozen=True)
 class Output:
-    logits: Tensor
+    hidden: Tensor  # for the head
     balance_losses: Tensor | None = None  # [layers], if the model has that loss
     expert_counts: Tensor | None = None  # [layers, experts], in an MoE: the tokens routed to each
 
@@ -52,6 +53,10 @@ class GPT:
     linear: Linear  # for what may be quantized
     dispatcher: Dispatcher
     fp32_attention: bool = True  # for CPUs, as with the GEMMs: compute in fp32 and round
+
+    @property
+    def head(self) -> Head:
+        return Head(self.backend, self.weights["head"])
 
     def __call__(self, tokens: Tensor) -> Output:
         """`tokens` is [sequences, length]."""
@@ -73,12 +78,12 @@ class GPT:
             choices.append(experts)
             route = self.dispatcher(experts)
             x = x + route.combine(self._mlp(*route.dispatch(normed, weights), name, route.sizes))
-        logits = PlainLinear(self.backend)(self._norm(x, "final_norm"), self.weights["head"], [len(x)])
+        hidden = self._norm(x, "final_norm")
         if moe is None:
-            return Output(logits)
+            return Output(hidden)
         # For all layers at once: these are many small kernels, and the host's time to launch them counts.
         balance = None if moe.balance == "none" else router.balance_losses(torch.stack(router_logits), sequences, moe)
-        return Output(logits, balance, router.routing_map(torch.stack(choices), moe.experts).sum(1))
+        return Output(hidden, balance, router.routing_map(torch.stack(choices), moe.experts).sum(1))
 
     def _norm(self, x: Tensor, name: str) -> Tensor:
         return ops.rms_norm(self.backend, x, self.weights[name], self.spec.norm_eps)
@@ -88,8 +93,7 @@ class GPT:
         return PlainLinear(self.backend, dtype)(x, self.weights[f"{name}.router"], [len(x)])
 
     def _mlp(self, x: Tensor, row_weights: Tensor, name: str, sizes: Sequence[int]) -> Tensor:
-        hidden = ops.swiglu(self.backend, self.linear(x, self.weights[f"{name}.fc1"], sizes), row_weights)
-        return self.linear(hidden, self.weights[f"{name}.fc2"], sizes)
+        return self.linear.mlp(x, row_weights, self.weights[f"{name}.fc1"], self.weights[f"{name}.fc2"], sizes)
 
     def _attention(self, x: Tensor, name: str, sequences: int, angles: tuple[Tensor, Tensor]) -> Tensor:
         spec = self.spec
@@ -100,6 +104,7 @@ class GPT:
         if spec.qk_norm:
             q, k = self._norm(q, f"{name}.q_norm"), self._norm(k, f"{name}.k_norm")
         q, k = ops.rope(self.backend, q, *angles), ops.rope(self.backend, k, *angles)
+        v = v.contiguous()  # as a view, it would keep all of qkv for the backward pass
         q, k, v = (part.transpose(1, 2).to(torch.float32 if self.fp32_attention else x.dtype) for part in (q, k, v))
         if not x.is_cuda and _CPU_ATTENTION_NEEDS_ALL_HEADS:
             k, v = (part.repeat_interleave(spec.heads // spec.kv_groups, dim=1) for part in (k, v))

@@ -18,7 +18,10 @@ class _Embed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[None, None, None]:
-        ctx.weight.main_grad.index_add_(0, *ctx.saved_tensors, dy.float())
+        grad = ctx.weight.main_grad
+        if not ctx.weight.has_grad:
+            grad.zero_()  # only the tokens' own rows are written
+        grad.index_add_(0, *ctx.saved_tensors, dy.float())
         ctx.weight.grad_done()
         return None, None, None
 
@@ -42,7 +45,7 @@ class _RMSNorm(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[None, Tensor, None, None]:
         (x, inverse_rms), weight = ctx.saved_tensors, ctx.weight
         dx, gain = torch.empty_like(x), weight.values().view(-1)
-        ctx.backend.rms_norm_grad(dy.contiguous(), x, gain, inverse_rms, dx, weight.main_grad.view(-1))
+        ctx.backend.rms_norm_grad(dy.contiguous(), x, gain, inverse_rms, dx, weight.main_grad.view(-1), weight.has_grad)
         weight.grad_done()
         return None, dx, None, None
 
@@ -71,31 +74,9 @@ class _SwiGLU(torch.autograd.Function):
 
 
 def swiglu(backend: Backend, x: Tensor, row_weights: Tensor) -> Tensor:
-    """SiLU(first half) x second half x one weight a row. Routing weights enter here, before fc2."""
+    """SiLU(first half) x second half x one weight a row."""
     y: Tensor = _SwiGLU.apply(backend, x.contiguous(), row_weights.contiguous())
     return y
-
-
-class _CrossEntropy(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, backend: Backend, logits: Tensor, labels: Tensor) -> Tensor:
-        losses, log_sums = (logits.new_empty(len(logits), dtype=torch.float32) for _ in range(2))
-        backend.cross_entropy(logits, labels, losses, log_sums)
-        ctx.backend = backend
-        ctx.save_for_backward(labels, log_sums, logits)
-        return losses
-
-    @staticmethod
-    def backward(ctx: Any, d_losses: Tensor) -> tuple[None, Tensor, None]:
-        labels, log_sums, logits = ctx.saved_tensors
-        ctx.backend.cross_entropy_grad(d_losses.contiguous(), labels, log_sums, logits)
-        return None, logits, None
-
-
-def cross_entropy(backend: Backend, logits: Tensor, labels: Tensor) -> Tensor:
-    """One loss a token. The backward pass overwrites `logits` with their gradient."""
-    losses: Tensor = _CrossEntropy.apply(backend, logits.contiguous(), labels.contiguous())
-    return losses
 
 
 def rope_angles(length: int, dim: int, base: float, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -28,6 +28,7 @@ class Bucket:
         self.grad_shard = self.grads[layout.shard]
         self.master, self.exp_avg, self.exp_avg_sq = (torch.zeros_like(self.grad_shard) for _ in range(3))
         self.gather = self._choose_gather(spec, backend)
+        self.written: set[int] = set()  # in this step: parameters' gradients, by their first rows
         self._awaited: int | None = None  # gradients still to come before an overlapped reduction starts
         self._reduction: Transfer | None = None
 
@@ -52,7 +53,8 @@ class Bucket:
         """Call before a step's last backward pass, to start the reduction from inside it."""
         self._awaited = len(self.layout.slots)
 
-    def grad_done(self) -> None:
+    def grad_done(self, rows: slice) -> None:
+        self.written.add(rows.start)
         if self._awaited is not None:
             self._awaited -= 1
             if self._awaited == 0:
@@ -64,11 +66,8 @@ class Bucket:
         self._awaited = self._reduction = None
 
     def update(self, update: Update) -> None:
-        """Leaves the gradients zero, and the new weights ready to be gathered."""
-        # First, because the send buffer may be staged in these rows.
-        for others in (self.grads[: self.layout.shard.start], self.grads[self.layout.shard.stop :]):
-            if len(others):
-                others.zero_()
+        """Leaves the gradients stale, and the new weights ready to be gathered."""
+        self.written.clear()
         shard = Shard(self.master, self.grad_shard, self.exp_avg, self.exp_avg_sq)
         self._backend.adamw(shard, update, self.gather.send_buffer)
 
@@ -87,6 +86,10 @@ class BucketWeight:
     def main_grad(self) -> Tensor:
         return self.bucket.grads[self.rows]
 
+    @property
+    def has_grad(self) -> bool:
+        return self.rows.start in self.bucket.written
+
     def values(self) -> Tensor:
         return self.bucket.gather.values()[self.rows]
 
@@ -94,7 +97,7 @@ class BucketWeight:
         return self.bucket.gather.quantized()[self.rows]
 
     def grad_done(self) -> None:
-        self.bucket.grad_done()
+        self.bucket.grad_done(self.rows)
 
 
 def build_buckets(spec: Spec, world: World, backend: Backend) -> list[Bucket]:

@@ -130,7 +130,6 @@ class StagedGather(_QuantizedGather):
 
     def _received(self) -> None:
         self._backend.quantize_into(self._staging, self._weights)
-        self._staging.zero_()
 
 
 class DirectGather(_QuantizedGather):

@@ -1,4 +1,4 @@
-"""Clipping, AdamW, clearing the gradients, and rounding or quantizing the new weights, in one pass over a shard.
+"""Clipping, AdamW, and rounding or quantizing the new weights, in one pass over a shard.
 
 Both kernels must give the same masters, or the gather modes would differ. So they share `_step`, and the
 compiler may neither fuse its operations nor approximate them.
@@ -6,13 +6,12 @@ compiler may neither fuse its operations nor approximate them.
 
 from collections.abc import Iterator
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from reftrain.trainer.kernels.fused.floats import from_bf16, has_fp8_instructions, to_bf16
-from reftrain.trainer.kernels.fused.quantizer import store_blocks, tile_offsets, tiles
+from reftrain.trainer.kernels.fused.quantizer import as_stored, store_blocks, tile_offsets, tiles
 from reftrain.trainer.kernels.plain.adamw import Shard, Update
 from reftrain.trainer.mxfp8 import Quantized
 
@@ -36,8 +35,6 @@ def _step(shard: tl.tuple, update: tl.tuple, offsets: tl.tensor, inside: tl.tens
     tl.store(master + offsets, values, inside)
     tl.store(exp_avg + offsets, mean, inside)
     tl.store(exp_avg_sq + offsets, square, inside)
-    tl.debug_barrier()  # the thread that clears a gradient need not be the one that read it
-    tl.store(grad + offsets, tl.zeros_like(values), inside)
     return values
 
 
@@ -66,7 +63,7 @@ def _launch(shard: Shard, update: Update, weights: Tensor | Quantized | None) ->
     master, inputs = shard.master, (tuple(shard), tuple(map(float, update)))
     options = {"NATIVE": has_fp8_instructions(master.device), "enable_fp_fusion": False}
     if isinstance(weights, Quantized):
-        outputs = tuple(tensor.view(torch.uint8) for tensor in weights.tensors())
+        outputs = as_stored(*weights.tensors())
         launch = adamw_mxfp8_kernel[tiles(master, BAND_TILE["WIDTH"])]
         launch(*inputs, outputs, master.shape[1], **options, **BAND_TILE)
     else:

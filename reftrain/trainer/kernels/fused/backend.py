@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from reftrain.trainer.kernels.base import Backend
-from reftrain.trainer.kernels.fused import adamw, layers, matmul, quantizer, rows
+from reftrain.trainer.kernels.fused import adamw, layers, matmul, quantizer, rows, swiglu
 from reftrain.trainer.kernels.plain.adamw import Shard, Update
 from reftrain.trainer.mxfp8 import Quantized
 
@@ -19,8 +19,10 @@ class TritonBackend(Backend):
     rms_norm = staticmethod(layers.rms_norm)
     rms_norm_grad = staticmethod(layers.rms_norm_grad)
     rope = staticmethod(layers.rope)
-    swiglu = staticmethod(layers.swiglu)
-    swiglu_grad = staticmethod(layers.swiglu_grad)
+    mxfp8_swiglu_kernel = staticmethod(swiglu.mxfp8_swiglu)
+    mxfp8_swiglu_grad_kernel = staticmethod(swiglu.mxfp8_swiglu_grad)
+    swiglu_grad = staticmethod(swiglu.swiglu_grad)
+    swiglu = staticmethod(swiglu.swiglu)
     cross_entropy = staticmethod(layers.cross_entropy)
     cross_entropy_grad = staticmethod(layers.cross_entropy_grad)
     take_rows = staticmethod(rows.take_rows)
@@ -41,8 +43,8 @@ class TritonBackend(Backend):
             return matmul.grouped_product(dy, w.unflatten(0, (len(sizes), -1)), sizes)
         return super().input_grad(dy, w, sizes)
 
-    def add_weight_grad(self, dy: Tensor, x: Tensor, sizes: Sequence[int], dw: Tensor) -> None:
+    def weight_grad(self, dy: Tensor, x: Tensor, sizes: Sequence[int], dw: Tensor, *, add: bool) -> None:
         if matmul.suits_grouping(dy, dw, sizes):
-            matmul.add_weight_grad(dy, x, sizes, dw)
+            matmul.weight_grad(dy, x, sizes, dw, add)
         else:
-            super().add_weight_grad(dy, x, sizes, dw)
+            super().weight_grad(dy, x, sizes, dw, add=add)

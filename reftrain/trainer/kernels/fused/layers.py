@@ -10,7 +10,7 @@ _NORM_TILES_A_PROGRAM = 8  # in the backward pass, where each program leaves a p
 
 
 @triton.jit
-def _load(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
+def load_fp32(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
     return tl.load(pointers, inside, other=0.0).to(tl.float32)
 
 
@@ -19,7 +19,7 @@ def _whole_rows(columns: int) -> dict[str, int]:
     return {"COLUMNS": columns, "HEIGHT": max(1, _TILE // width), "WIDTH": width, "num_warps": 8}
 
 
-def _piece(columns: int) -> dict[str, int]:
+def row_piece(columns: int) -> dict[str, int]:
     return {"COLUMNS": columns, "WIDTH": min(triton.next_power_of_2(columns), _TILE), "num_warps": 8}
 
 
@@ -37,10 +37,10 @@ def rms_norm_kernel(
 ) -> None:
     row, column = (tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT))[:, None], tl.arange(0, WIDTH)[None, :]
     offsets, inside = row * COLUMNS + column, (row < rows) & (column < COLUMNS)
-    values = _load(x + offsets, inside)
+    values = load_fp32(x + offsets, inside)
     inverse = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / COLUMNS + eps)
     tl.store(inverse_rms + row, inverse, row < rows)
-    tl.store(y + offsets, values * inverse * _load(gain + column, column < COLUMNS), inside)
+    tl.store(y + offsets, values * inverse * load_fp32(gain + column, column < COLUMNS), inside)
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float, y: Tensor, inverse_rms: Tensor) -> None:
@@ -63,24 +63,29 @@ def rms_norm_grad_kernel(
     WIDTH: tl.constexpr,
 ) -> None:
     program, column = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)[None, :]
-    gains, d_gain = _load(gain + column, column < COLUMNS), tl.zeros((HEIGHT, WIDTH), tl.float32)
+    gains, d_gain = load_fp32(gain + column, column < COLUMNS), tl.zeros((HEIGHT, WIDTH), tl.float32)
     for tile in range(TILES):
         row = ((program * TILES + tile) * HEIGHT + tl.arange(0, HEIGHT))[:, None]
         offsets, inside = row * COLUMNS + column, (row < rows) & (column < COLUMNS)
-        inverse, grads = _load(inverse_rms + row, row < rows), _load(dy + offsets, inside)
-        normed = _load(x + offsets, inside) * inverse
+        inverse, grads = load_fp32(inverse_rms + row, row < rows), load_fp32(dy + offsets, inside)
+        normed = load_fp32(x + offsets, inside) * inverse
         d_gain += normed * grads
         along = tl.sum(grads * gains * normed, 1, keep_dims=True) / COLUMNS
         tl.store(dx + offsets, (grads * gains - normed * along) * inverse, inside)
     tl.store(partial_sums + program * COLUMNS + column, tl.sum(d_gain, 0, keep_dims=True), column < COLUMNS)
 
 
-def rms_norm_grad(dy: Tensor, x: Tensor, gain: Tensor, inverse_rms: Tensor, dx: Tensor, d_gain: Tensor) -> None:
+def rms_norm_grad(
+    dy: Tensor, x: Tensor, gain: Tensor, inverse_rms: Tensor, dx: Tensor, d_gain: Tensor, add: bool
+) -> None:
     tile = _whole_rows(len(gain))
     programs = triton.cdiv(len(x), tile["HEIGHT"] * _NORM_TILES_A_PROGRAM)
     partial_sums = x.new_empty(programs, len(gain), dtype=torch.float32)
     rms_norm_grad_kernel[(programs,)](dy, x, gain, inverse_rms, dx, partial_sums, len(x), _NORM_TILES_A_PROGRAM, **tile)
-    d_gain.add_(partial_sums.sum(0))
+    if add:
+        d_gain.add_(partial_sums.sum(0))
+    else:
+        torch.sum(partial_sums, 0, out=d_gain)
 
 
 @triton.jit
@@ -101,8 +106,8 @@ def rope_kernel(
     token, head, column = tl.program_id(0).to(tl.int64), tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
     offsets, inside = (token * HEADS + head) * HEAD_DIM + column, (head < HEADS) & (column < HALF)
     angles = token % length * HALF + column
-    cosines, sines = _load(cos + angles, column < HALF), _load(sin + angles, column < HALF) * direction
-    first, second = _load(x + offsets, inside), _load(x + offsets + HALF, inside)
+    cosines, sines = load_fp32(cos + angles, column < HALF), load_fp32(sin + angles, column < HALF) * direction
+    first, second = load_fp32(x + offsets, inside), load_fp32(x + offsets + HALF, inside)
     tl.store(y + offsets, first * cosines - second * sines, inside)
     tl.store(y + offsets + HALF, second * cosines + first * sines, inside)
     for start in range(2 * HALF, HEAD_DIM, WIDTH):
@@ -114,51 +119,6 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, direction: float, y: Tensor) -> No
     (batch, length, heads, head_dim), half = x.shape, cos.shape[-1]
     tile = triton.next_power_of_2(heads), triton.next_power_of_2(max(half, 1))
     rope_kernel[(batch * length,)](x, cos, sin, y, direction, length, heads, head_dim, half, *tile)
-
-
-@triton.jit
-def swiglu_kernel(
-    x: tl.tensor, row_weights: tl.tensor, y: tl.tensor, COLUMNS: tl.constexpr, WIDTH: tl.constexpr
-) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    weight = tl.load(row_weights + row).to(tl.float32)
-    for start in range(0, COLUMNS, WIDTH):
-        column = start + tl.arange(0, WIDTH)
-        gates, inside = row * 2 * COLUMNS + column, column < COLUMNS
-        gate, up = _load(x + gates, inside), _load(x + gates + COLUMNS, inside)
-        tl.store(y + row * COLUMNS + column, gate * tl.sigmoid(gate) * up * weight, inside)
-
-
-def swiglu(x: Tensor, row_weights: Tensor, y: Tensor) -> None:
-    swiglu_kernel[(len(x),)](x, row_weights, y, **_piece(y.shape[1]))
-
-
-@triton.jit
-def swiglu_grad_kernel(
-    dy: tl.tensor,
-    x: tl.tensor,
-    row_weights: tl.tensor,
-    dx: tl.tensor,
-    d_weights: tl.tensor,
-    COLUMNS: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    weight, d_weight = tl.load(row_weights + row).to(tl.float32), tl.zeros((WIDTH,), tl.float32)
-    for start in range(0, COLUMNS, WIDTH):
-        column = start + tl.arange(0, WIDTH)
-        gates, inside = row * 2 * COLUMNS + column, column < COLUMNS
-        gate, up = _load(x + gates, inside), _load(x + gates + COLUMNS, inside)
-        grads, opened = _load(dy + row * COLUMNS + column, inside), tl.sigmoid(gate)
-        through_silu = gate * opened * grads
-        d_weight += through_silu * up
-        tl.store(dx + gates, up * grads * weight * opened * (1 + gate * (1 - opened)), inside)
-        tl.store(dx + gates + COLUMNS, through_silu * weight, inside)
-    tl.store(d_weights + row, tl.sum(d_weight))
-
-
-def swiglu_grad(dy: Tensor, x: Tensor, row_weights: Tensor, dx: Tensor, d_weights: Tensor) -> None:
-    swiglu_grad_kernel[(len(x),)](dy, x, row_weights, dx, d_weights, **_piece(dy.shape[1]))
 
 
 @triton.jit
@@ -184,7 +144,7 @@ def cross_entropy_kernel(
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, losses: Tensor, log_sums: Tensor) -> None:
-    cross_entropy_kernel[(len(logits),)](logits, labels, losses, log_sums, **_piece(logits.shape[1]))
+    cross_entropy_kernel[(len(logits),)](logits, labels, losses, log_sums, **row_piece(logits.shape[1]))
 
 
 @triton.jit
@@ -198,12 +158,12 @@ def cross_entropy_grad_kernel(
 ) -> None:
     pieces = tl.cdiv(COLUMNS, WIDTH)
     row, column = (tl.program_id(0) // pieces).to(tl.int64), tl.program_id(0) % pieces * WIDTH + tl.arange(0, WIDTH)
-    odds = tl.exp(_load(logits + row * COLUMNS + column, column < COLUMNS) - tl.load(log_sums + row))
+    odds = tl.exp(load_fp32(logits + row * COLUMNS + column, column < COLUMNS) - tl.load(log_sums + row))
     odds = tl.where(column == tl.load(labels + row), odds - 1, odds)
     tl.store(logits + row * COLUMNS + column, odds * tl.load(d_losses + row), column < COLUMNS)
 
 
 def cross_entropy_grad(d_losses: Tensor, labels: Tensor, log_sums: Tensor, logits: Tensor) -> None:
-    tile = _piece(logits.shape[1])
+    tile = row_piece(logits.shape[1])
     programs = len(logits) * triton.cdiv(logits.shape[1], tile["WIDTH"])
     cross_entropy_grad_kernel[(programs,)](d_losses, labels, log_sums, logits, **tile)

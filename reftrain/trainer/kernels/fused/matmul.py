@@ -37,6 +37,7 @@ def weight_grad_kernel(
     x: tl.tensor,
     ends: tl.tensor,
     dw: tl.tensor,
+    ADD: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     HEIGHT: tl.constexpr,
@@ -61,11 +62,14 @@ def weight_grad_kernel(
         inputs += DEPTH * INPUTS
     tile = dw + expert.to(tl.int64) * OUTPUTS * INPUTS + (output[:, None] * INPUTS + column[None, :])
     inside = (output[:, None] < OUTPUTS) & (column[None, :] < INPUTS)
-    # Nobody else writes this tile. The atomic only spares the wait for a read.
-    tl.atomic_add(tile, total, inside, sem="relaxed")
+    if ADD:
+        # Nobody else writes this tile. The atomic only spares the wait for a read.
+        tl.atomic_add(tile, total, inside, sem="relaxed")
+    else:
+        tl.store(tile, total, inside)
 
 
-def add_weight_grad(dy: Tensor, x: Tensor, sizes: Sequence[int], dw: Tensor) -> None:
+def weight_grad(dy: Tensor, x: Tensor, sizes: Sequence[int], dw: Tensor, add: bool) -> None:
     tile, (outputs, inputs) = WEIGHT_GRAD_TILE, (dy.shape[1], x.shape[1])
     tiles = triton.cdiv(outputs, tile["HEIGHT"]) * triton.cdiv(inputs, tile["WIDTH"])
-    weight_grad_kernel[tiles, len(sizes)](dy, x, row_ends(sizes, x.device), dw, outputs, inputs, **tile)
+    weight_grad_kernel[tiles, len(sizes)](dy, x, row_ends(sizes, x.device), dw, add, outputs, inputs, **tile)

@@ -25,26 +25,35 @@ def tiles(matrix: Tensor, width: int) -> tuple[int]:
 
 
 @triton.jit
-def _offsets(columns: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """This program's tile of a matrix, and which of it lies inside. Scales are such a matrix, with smaller tiles."""
+def _offsets(
+    columns: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, PART: tl.constexpr, PARTS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """This program's tile of a matrix, and which of it lies inside. Scales are such a matrix, with smaller tiles.
+
+    The matrix may be one of several `PARTS` that lie side by side, as the halves of fc1's output do.
+    """
     across = tl.cdiv(columns, WIDTH)
     row = (tl.program_id(0) // across).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     column = tl.program_id(0) % across * WIDTH + tl.arange(0, WIDTH)[None, :]
-    return row * columns + column, column < columns
+    return (row * PARTS + PART) * columns + column, column < columns
 
 
 @triton.jit
-def tile_offsets(columns: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    offsets, inside = _offsets(columns, 32, WIDTH)
+def tile_offsets(
+    columns: tl.tensor, WIDTH: tl.constexpr, PART: tl.constexpr = 0, PARTS: tl.constexpr = 1
+) -> tuple[tl.tensor, tl.tensor]:
+    offsets, inside = _offsets(columns, 32, WIDTH, PART, PARTS)
     return offsets, inside
 
 
 @triton.jit
-def _scale_offsets(columns: tl.tensor, ROWWISE: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _scale_offsets(
+    columns: tl.tensor, ROWWISE: tl.constexpr, WIDTH: tl.constexpr, PART: tl.constexpr = 0, PARTS: tl.constexpr = 1
+) -> tuple[tl.tensor, tl.tensor]:
     if ROWWISE:
-        offsets, inside = _offsets(columns // 32, 32, WIDTH // 32)
+        offsets, inside = _offsets(columns // 32, 32, WIDTH // 32, PART, PARTS)
     else:
-        offsets, inside = _offsets(columns, 1, WIDTH)
+        offsets, inside = _offsets(columns, 1, WIDTH, PART, PARTS)
     return offsets, inside
 
 
@@ -67,6 +76,8 @@ def store_blocks(
     E5M2: tl.constexpr,
     NATIVE: tl.constexpr,
     WIDTH: tl.constexpr,
+    PART: tl.constexpr = 0,
+    PARTS: tl.constexpr = 1,
 ) -> None:
     """One orientation of this program's tile."""
     # NaNs are left out. The GPU's maximum does that by itself, unless it meets nothing else.
@@ -76,9 +87,12 @@ def store_blocks(
     # Adding 0x1FFFFF carries into the exponent exactly when the mantissa is above that of 1.75.
     scale = tl.maximum(((bits + 0x1FFFFF) >> 23) - (15 if E5M2 else 8), 0)
     scale = tl.where(bits == 0x7F800000, 254, scale)
-    offsets, inside = tile_offsets(columns, WIDTH)
-    tl.store(data + offsets, to_fp8(_scaled(values, 254 - scale, ROWWISE, WIDTH), E5M2, NATIVE), inside)
-    offsets, inside = _scale_offsets(columns, ROWWISE, WIDTH)
+    stored = to_fp8(_scaled(values, 254 - scale, ROWWISE, WIDTH), E5M2, NATIVE)
+    if data.dtype.element_ty == tl.bfloat16:
+        stored = to_bf16(_scaled(from_fp8(stored, E5M2, NATIVE), scale, ROWWISE, WIDTH), NATIVE)
+    offsets, inside = tile_offsets(columns, WIDTH, PART, PARTS)
+    tl.store(data + offsets, stored, inside)
+    offsets, inside = _scale_offsets(columns, ROWWISE, WIDTH, PART, PARTS)
     tl.store(scales + offsets, scale.to(tl.uint8), inside)
 
 
@@ -119,9 +133,13 @@ def dequantize_kernel(
     tl.store(out + offsets, to_bf16(values, NATIVE), inside)
 
 
-def quantize(x: Tensor, rows: Tensor, row_scales: Tensor, columns: Tensor, column_scales: Tensor) -> None:
-    outputs = rows.view(torch.uint8), row_scales, columns.view(torch.uint8), column_scales
-    formats = rows.dtype == torch.float8_e5m2, has_fp8_instructions(x.device)
+def as_stored(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """The kernels take FP8 as bytes."""
+    return tuple(tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor for tensor in tensors)
+
+
+def quantize(x: Tensor, rows: Tensor, row_scales: Tensor, columns: Tensor, column_scales: Tensor, e5m2: bool) -> None:
+    outputs, formats = as_stored(rows, row_scales, columns, column_scales), (e5m2, has_fp8_instructions(x.device))
     quantize_kernel[tiles(x, QUANTIZE_TILE["WIDTH"])](x.contiguous(), *outputs, x.shape[1], *formats, **QUANTIZE_TILE)
 
 

@@ -34,4 +34,3 @@ def adamw(shard: Shard, update: Update) -> None:
     exp_avg_sq.mul_(1 - update.square_rate).addcmul_(grad, grad, value=update.square_rate)
     spread = torch.sqrt(exp_avg_sq, out=grad).div_(update.spread_correction).add_(update.eps)
     master.mul_(update.keep).addcdiv_(exp_avg, spread, value=-update.step_size)
-    grad.zero_()

@@ -6,7 +6,7 @@ from torch import Tensor
 from reftrain.trainer.kernels.plain.operator import kernel, row_sections
 
 # fp32 temporaries are made for this many elements at a time, never for a whole batch.
-_ELEMENTS_AT_ONCE = 1 << 24
+ELEMENTS_AT_ONCE = 1 << 24
 
 
 @kernel(writes=("y", "inverse_rms"))
@@ -16,10 +16,11 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float, y: Tensor, inverse_rms: Tensor
 
 
 @kernel(writes=("dx", "d_gain"))
-def rms_norm_grad(dy: Tensor, x: Tensor, gain: Tensor, inverse_rms: Tensor, dx: Tensor, d_gain: Tensor) -> None:
-    """Adds to `d_gain`."""
+def rms_norm_grad(
+    dy: Tensor, x: Tensor, gain: Tensor, inverse_rms: Tensor, dx: Tensor, d_gain: Tensor, add: bool
+) -> None:
     normed = x * inverse_rms
-    d_gain.add_((normed * dy).sum(0))
+    (d_gain.add_ if add else d_gain.copy_)((normed * dy).sum(0))
     d_normed = dy * gain.float()
     along = (d_normed * normed).mean(1, keepdim=True)
     dx.copy_(d_normed.sub_(normed.mul_(along)).mul_(inverse_rms))
@@ -33,27 +34,9 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, direction: float, y: Tensor) -> No
     y.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin, unturned], dim=-1))
 
 
-@kernel(writes=("y",))
-def swiglu(x: Tensor, row_weights: Tensor, y: Tensor) -> None:
-    for rows in row_sections(x, _ELEMENTS_AT_ONCE):
-        gate, up = x[rows].float().chunk(2, dim=1)
-        y[rows] = torch.nn.functional.silu(gate).mul_(up).mul_(row_weights[rows])
-
-
-@kernel(writes=("dx", "d_weights"))
-def swiglu_grad(dy: Tensor, x: Tensor, row_weights: Tensor, dx: Tensor, d_weights: Tensor) -> None:
-    d_gate, d_up = dx.chunk(2, dim=1)
-    for rows in row_sections(x, _ELEMENTS_AT_ONCE):
-        gate, up = x[rows].float().chunk(2, dim=1)
-        through_silu = torch.nn.functional.silu(gate).mul_(dy[rows])
-        d_weights[rows] = (through_silu * up).sum(1, keepdim=True)
-        d_up[rows] = through_silu.mul_(row_weights[rows])
-        d_gate[rows] = torch.ops.aten.silu_backward((up * dy[rows]).mul_(row_weights[rows]), gate)
-
-
 @kernel(writes=("losses", "log_sums"))
 def cross_entropy(logits: Tensor, labels: Tensor, losses: Tensor, log_sums: Tensor) -> None:
-    for rows in row_sections(logits, _ELEMENTS_AT_ONCE):
+    for rows in row_sections(logits, ELEMENTS_AT_ONCE):
         log_sums[rows] = logits[rows].float().logsumexp(1)
     torch.sub(log_sums, logits.gather(1, labels[:, None])[:, 0], out=losses)
 
@@ -61,7 +44,7 @@ def cross_entropy(logits: Tensor, labels: Tensor, losses: Tensor, log_sums: Tens
 @kernel(writes=("logits",))
 def cross_entropy_grad(d_losses: Tensor, labels: Tensor, log_sums: Tensor, logits: Tensor) -> None:
     """Overwrites the logits with their gradient."""
-    for rows in row_sections(logits, _ELEMENTS_AT_ONCE):
+    for rows in row_sections(logits, ELEMENTS_AT_ONCE):
         odds = (logits[rows] - log_sums[rows, None]).exp_()
         odds[torch.arange(len(odds), device=odds.device), labels[rows]] -= 1
         logits[rows] = odds.mul_(d_losses[rows, None])

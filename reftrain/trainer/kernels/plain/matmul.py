@@ -12,8 +12,10 @@ ADDMM_HAS_OUT_DTYPE = "dtype_out" in torch.ops.aten.addmm.overloads()
 
 
 def _product(a: Tensor, b: Tensor, out: Tensor, *, add: bool = False) -> None:
-    if not (a.numel() and b.numel()):
-        return  # an expert without tokens
+    if not (a.numel() and b.numel()):  # an expert without tokens
+        if not add:
+            out.zero_()
+        return
     # A CPU's bf16 GEMM is slow and differs between processors, so compute in fp32 and round.
     needs_fp32_output = a.dtype != out.dtype == torch.float32
     if not a.is_cuda or a.dtype != b.dtype or (needs_fp32_output and not ADDMM_HAS_OUT_DTYPE):
@@ -46,6 +48,6 @@ def input_grad(dy: Tensor, w: Tensor, sizes: Sequence[int], dx: Tensor) -> None:
 
 
 @kernel(writes=("dw",))
-def add_weight_grad(dy: Tensor, x: Tensor, sizes: Sequence[int], dw: Tensor) -> None:
+def weight_grad(dy: Tensor, x: Tensor, sizes: Sequence[int], dw: Tensor, add: bool) -> None:
     for grads, rows, out in _pieces((dy, x), sizes, dw):
-        _product(grads.T, rows, out, add=True)
+        _product(grads.T, rows, out, add=add)

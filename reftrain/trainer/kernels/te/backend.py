@@ -22,5 +22,5 @@ class TransformerEngineBackend(TritonBackend):
     def mxfp8_input_grad(self, dy: Blocks, w: Blocks, sizes: Sequence[int]) -> Tensor:
         return products.input_grad(checked_library(w.data.device.type), dy, w, sizes)
 
-    def mxfp8_add_weight_grad(self, dy: Blocks, x: Blocks, sizes: Sequence[int], dw: Tensor) -> None:
-        products.add_weight_grad(checked_library(dw.device.type), dy, x, sizes, dw)
+    def mxfp8_weight_grad(self, dy: Blocks, x: Blocks, sizes: Sequence[int], dw: Tensor, *, add: bool) -> None:
+        products.weight_grad(checked_library(dw.device.type), dy, x, sizes, dw, add=add)

@@ -35,5 +35,9 @@ def input_grad(library: Library, dy: Operand, w: Operand, sizes: Sequence[int]) 
     return dx
 
 
-def add_weight_grad(library: Library, dy: Operand, x: Operand, sizes: Sequence[int], dw: Tensor) -> None:
-    library.multiply("NT", _split(x, sizes), _split(dy, sizes), dw.chunk(len(sizes)), sizes, add=True)
+def weight_grad(library: Library, dy: Operand, x: Operand, sizes: Sequence[int], dw: Tensor, *, add: bool) -> None:
+    matrices = dw.chunk(len(sizes))
+    for matrix, size in zip(matrices, sizes, strict=True):
+        if not (size or add):
+            matrix.zero_()  # the library is not asked about an expert without tokens
+    library.multiply("NT", _split(x, sizes), _split(dy, sizes), matrices, sizes, add=add)

@@ -76,12 +76,14 @@ def trials(
 
     dy, x = draw(tokens, _OUT, gradients, rowwise=False), draw(tokens, _IN, E4M3, rowwise=False)
     # Too wide for bf16, so only a sum kept in fp32 comes out right.
-    due = torch.randint(2**15, (stacked, _IN), generator=random).float()
-    dw = due.to(device, copy=True)
-    emulation.mxfp8_add_weight_grad(dy, x, sizes, due)
+    start = torch.randint(2**15, (stacked, _IN), generator=random).float()
+    due = torch.empty_like(start)
+    emulation.mxfp8_weight_grad(dy, x, sizes, due, add=False)
 
-    def accumulated() -> Tensor:
-        products.add_weight_grad(library, moved(dy), moved(x), sizes, dw)
+    def overwritten_and_added() -> Tensor:
+        dw = torch.full_like(start, torch.nan, device=device)
+        products.weight_grad(library, moved(dy), moved(x), sizes, dw, add=False)
+        products.weight_grad(library, moved(dy), moved(x), sizes, dw.add_(start.to(device)), add=True)
         return dw
 
-    yield "weight gradient", accumulated, due
+    yield "weight gradient", overwritten_and_added, start + 2 * due
