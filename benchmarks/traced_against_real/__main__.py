@@ -9,7 +9,7 @@ FILE is the JSON that the first writes and the second reads. The jobs run side b
 import argparse
 import json
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
 from importlib import metadata
 from pathlib import Path
@@ -17,13 +17,14 @@ from typing import Any
 
 from benchmarks.plain_megatron.runs import Phases, run_plainly
 from benchmarks.traced_against_real.jobs import JOBS
+from reftrain.config.flags import Flags, without
 from reftrain.errors import RunError
 from reftrain.report.progress import showing_progress
 from reftrain.report.table import aligned, mib
 from reftrain.subjects.megatron.launch import launch_from_arguments
 from reftrain.subjects.megatron.sources import Source, megatron_source, python_path, transformer_engine_source
 from reftrain.subjects.megatron.trace.job import TracedJob, read_job
-from reftrain.subjects.megatron.trace.orders import CHECKPOINTS, STEPS
+from reftrain.subjects.megatron.trace.orders import STEPS
 from reftrain.subjects.megatron.trace.runs import Trace, Tracing
 
 TOLERANCE = 0.05
@@ -41,14 +42,12 @@ def measure(name: str, checkout: str) -> dict[str, list[Phases]]:
     megatron, job = job_of(name, checkout)
     runs = {}
     with tempfile.TemporaryDirectory() as folder:
-        flags = [f"{folder}/checkpoints" if word == CHECKPOINTS else word for word in job.words]
-        loading = ["--load", f"{folder}/checkpoints", *(["--finetune"] if job.fine_tunes else [])]
-        starts = {"scratch": [], "resumed": [*loading, "--no-save-optim"]}
+        checkpoints = f"{folder}/checkpoints"
+        loading = [*without("save"), "--load", checkpoints, *(["--finetune"] if job.fine_tunes else [])]
         try:
-            for start, more in starts.items():
-                runs[start] = run_plainly(
-                    megatron, job, [*flags, *more, f"--exit-interval={STEPS}"], Path(folder, start)
-                )
+            for start, more in {"scratch": ["--save", checkpoints], "resumed": loading}.items():
+                flags = Flags(job.words, [*more, "--exit-interval", str(STEPS)], refusal=None).words()
+                runs[start] = run_plainly(megatron, job, flags, Path(folder, start))
         except RunError as error:
             print(f"{name} broke: {error}", flush=True)
     return runs
@@ -76,7 +75,8 @@ def traced_peaks(name: str, checkout: str, engine: str) -> dict[tuple[str, str],
 
 def compare(measured: dict[str, Any], checkout: str) -> None:
     rows, errors = [["Job", "Peak", "Measured MiB", "Traced MiB", "Error"]], []
-    for name, runs in measured["jobs"].items():
+    for name in JOBS:
+        runs = measured["jobs"].get(name, {})
         traced = traced_peaks(name, checkout, measured["transformer_engine"])
         for start, kind in FIGURES:
             peaks = [phase["peak_bytes"] for rank in runs.get(start, []) for phase in rank if phase["name"] == kind]
@@ -97,11 +97,12 @@ def main() -> None:
     if options.action == "compare":
         compare(json.loads(options.file.read_text()), options.checkout)
         return
+    measured: dict[str, Any] = {"transformer_engine": metadata.version("transformer_engine"), "jobs": {}}
     with ThreadPoolExecutor(len(JOBS)) as pool:
-        jobs = dict(
-            zip(options.only, pool.map(lambda name: measure(name, options.checkout), options.only), strict=True)
-        )
-    options.file.write_text(json.dumps({"transformer_engine": metadata.version("transformer_engine"), "jobs": jobs}))
+        names = {pool.submit(measure, name, options.checkout): name for name in options.only}
+        for done in as_completed(names):
+            measured["jobs"][names[done]] = done.result()
+            options.file.write_text(json.dumps(measured))
 
 
 if __name__ == "__main__":
