@@ -1,8 +1,8 @@
-"""Times whole steps of the one-GPU slice, for the reference trainer and for transformers, in one run.
+"""Times whole steps of the one-GPU slice, for the reference trainer, transformers and Megatron, in one run.
 
     python -m benchmarks.speed [VARIANT ...] [--steps N] [--profile] [--flags="Megatron flags"]
 
-Needs a GPU with 60 GiB, and transformers for the peer. docs/speed.md has the method and the figures.
+Needs a GPU with 60 GiB. `peer` needs transformers, and `megatron` Transformer Engine. docs/speed.md has the figures.
 """
 
 import argparse
@@ -18,7 +18,7 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.speed import floor, ours, peer
+from benchmarks.speed import floor, megatron, ours, peer
 from benchmarks.speed.clock import WARM_UP
 from benchmarks.speed.process import in_a_fresh_process
 from reftrain.config.flags import without
@@ -29,14 +29,14 @@ from reftrain.trainer.data.indexed import write_corpus
 
 # What one of the GB200 job's four ranks does.
 SLICE = [
-    *without("moe-router-num-groups", "moe-router-group-topk", "mock-data", "train-samples"),
+    *without("moe-router-num-groups", "moe-router-group-topk"),
     *shlex.split("--ranks 1 --num-experts 16 --expert-model-parallel-size 1 --global-batch-size 1"),
-    *shlex.split("--train-samples 1000 --eval-iters 0 --split 1,0,0 --device cuda"),
 ]
 REUSE = "reuse-grad-buf-for-mxfp8-param-ag"
 BF16 = without(REUSE, "fp8-param-gather", "fp8-format", "fp8-recipe", "moe-router-padding-for-fp8")
 ARMS = {
     "peer": BF16,
+    "megatron": [*BF16, "--moe-router-fusion"],
     "bf16": BF16,
     "mxfp8-off": without(REUSE, "fp8-param-gather"),
     "mxfp8-gather": without(REUSE),
@@ -45,19 +45,21 @@ ARMS = {
     "mxfp8-gather-deterministic": [*without(REUSE), "--deterministic-mode"],
 }
 TARGETS = [
-    ("bf16", "peer", 0.60),
-    ("mxfp8-gather", "peer", 0.70),
+    ("bf16", "peer", 0.49),
+    ("mxfp8-gather", "peer", 0.55),
     ("mxfp8-gather", "mxfp8-off", 1.02),
     ("mxfp8-reuse", "peer", 0.70),
     ("mxfp8-reuse", "mxfp8-off", 1.02),
     ("bf16-deterministic", "bf16", 1.15),
     ("mxfp8-gather-deterministic", "mxfp8-gather", 1.15),
 ]
-MOST_MIB, LEAST_OF_COPY = 44_000, 0.9
+MOST_MIB, LEAST_OF_COPY = 42_700, 0.9
 
 
 def _spec_on_random_tokens(flags: list[str], steps: int, folder: Path) -> Spec:
-    spec = read_job([str(GB200), *SLICE, "--data-path", str(folder / "random"), *flags], environment={}).spec
+    data = [*without("mock-data"), "--data-path", str(folder / "random"), "--split", "1,0,0"]
+    schedule = ["--train-samples", "1000", "--eval-iters", "0"]
+    spec = read_job([str(GB200), *SLICE, *data, *schedule, "--device", "cuda", *flags], environment={}).spec
     tokens = np.random.default_rng(0).integers(spec.data.tokens, size=(2 * steps, spec.data.seq_length))
     write_corpus(str(folder / "random"), tokens, spec.data.tokens)
     return replace(spec, exit_interval=steps)
@@ -98,11 +100,16 @@ def main() -> None:
         machine = in_a_fresh_process(floor.measure_machine, folder)
         for arm in options.arms or ARMS:
             steps = WARM_UP + options.steps + options.profile
-            spec = _spec_on_random_tokens([*ARMS[arm], *options.flags], steps, folder)
-            measure = partial((peer if arm == "peer" else ours).measure, spec, options.steps)
-            results[arm] = in_a_fresh_process(measure, folder)
+            flags = [*ARMS[arm], *options.flags]
+            if arm == "megatron":
+                results[arm] = megatron.measure([str(GB200), *SLICE, *flags], options.steps, folder)
+            else:
+                spec = _spec_on_random_tokens(flags, steps, folder)
+                measure = partial((peer if arm == "peer" else ours).measure, spec, options.steps)
+                results[arm] = in_a_fresh_process(measure, folder)
             if options.profile:
                 print(arm, *results[arm]["profile"], "", sep="\n", flush=True)
+        spec = _spec_on_random_tokens(options.flags, steps, folder)
     print(floor.described(spec, machine))
     _report(results, machine, sum(floor.milliseconds(spec, machine)))
 
