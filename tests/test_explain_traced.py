@@ -103,18 +103,27 @@ def test_a_script_that_lacks_its_arguments_is_told_where_they_go(tmp_path):
     assert re.search(r"(?s)--seq-length: \$1 on line 1.*\nThe script's own arguments", job.what_to_give())
 
 
-def footprints(gpu, jobs):
-    """Each job is flags beside the model's, or those and a change to its orders. Its first stage is traced."""
+def footprints(gpu, jobs, fixed_loads=()):
+    """Each job is flags beside the model's, or those and a change to its orders. Its first stage is traced.
+
+    The jobs in `fixed_loads` also load their checkpoint with the fix, under the name "NAME, fixed load".
+    """
     megatron = megatron_source("0.21.0", print)
     traces = []
     for name, given in jobs.items():
         flags, change = (given, lambda orders: orders) if isinstance(given, str) else given
         job = read_job(*launch_from_arguments(f"--ranks 8 {MODEL} {flags}".split(), {}), megatron)
         traces.append(Trace(name, change(job.orders(0, gathers=job.gathers, resumed=False)), job.environment))
+        if name in fixed_loads:
+            orders = replace(job.orders(0, gathers=job.gathers, resumed=True), load_fix=True, until="load")
+            traces.append(Trace(f"{name}, fixed load", orders, job.environment, saver=traces[-1]))
     with closing(
         Tracing(python_path(megatron, transformer_engine_source(None, megatron, print), print), gpu, {})
     ) as tracing:
-        outcomes = dict(zip(jobs, tracing.run(traces, lambda done, running: None), strict=True))
+        outcomes = {
+            trace.title: outcome
+            for trace, outcome in zip(traces, tracing.run(traces, lambda done, running: None), strict=True)
+        }
     assert {
         name: outcome.failure for name, outcome in outcomes.items() if not outcome.footprint or outcome.failure
     } == {}
@@ -146,6 +155,7 @@ def test_on_hopper_routing_microbatches_and_recomputation_move_the_bytes_that_th
         "h100",
         {
             "delayed": "--fp8-format hybrid --fp8-param-gather",
+            "blockwise": "--ranks 1 --fp8-format e4m3 --fp8-recipe blockwise --fp8-param-gather",
             "balanced": MOE,
             "imbalanced": (MOE, lambda orders: replace(orders, imbalance=2.0)),
             "recomputed": f"{MOE} --recompute-granularity full --recompute-method uniform --recompute-num-layers 1",
@@ -154,7 +164,10 @@ def test_on_hopper_routing_microbatches_and_recomputation_move_the_bytes_that_th
             "latent": f"{MOE} --multi-latent-attention --mtp-num-layers 1 --tensor-model-parallel-size 2 "
             "--sequence-parallel --fp8-format e4m3 --fp8-recipe blockwise --moe-router-padding-for-fp8",
         },
+        fixed_loads=["blockwise"],
     )
+    (load,) = (phase for phase in traced["blockwise, fixed load"].phases if phase.name == "load")
+    assert load.peak_bytes - load.resting_bytes < 4 * 2 * FFN * HIDDEN, "one fc1 in fp32"
     assert traced["delayed"].resident["FP8 weights"] == 2 * QUANTIZED, "Hopper keeps a transpose"
     # Each of the two layers keeps fc1's input and output and fc2's input, in bf16, for each row that it is sent.
     kept = 2 * (2 * TOKENS) * 2 * (HIDDEN + 3 * FFN)

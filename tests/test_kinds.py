@@ -10,6 +10,7 @@ from reftrain.runner.settings import Settings
 from reftrain.subjects.reference.subject import Reference
 from reftrain.trainer import optimizer
 from reftrain.trainer.checkpoint.tensors import Saver
+from reftrain.trainer.kernels.base import Backend
 from reftrain.trainer.loop import Trainer
 from reftrain.trainer.model.gpt import GPT
 from tests.faults.planting import around, gathers_fp8, planted, quantizable
@@ -45,6 +46,22 @@ def router_ignores_its_dtype():
     @around(GPT, "_router_logits")
     def _(logits, model, x, name, moe):
         return logits(model, x, name, replace(moe, fp32_router=False))
+
+
+def first_backward_adds():
+    @around(Backend, "weight_grad")
+    def _(weight_grad, *arguments, add):
+        weight_grad(*arguments, add=True)
+
+
+def last_expert_is_not_overwritten():
+    @around(Backend, "weight_grad")
+    def _(weight_grad, backend, dy, x, sizes, dw, *, add):
+        last = dw.chunk(len(sizes))[-1]
+        stale = last.clone()
+        weight_grad(backend, dy, x, sizes, dw, add=add)
+        if len(sizes) > 1:
+            last.copy_(stale)
 
 
 def _copies_of(trainer):
@@ -99,6 +116,8 @@ def expert_bias_is_bf16():
         (evaluation_keeps_its_graphs, "memory-microbatches-scratch-on", "evaluation at step 3 (after step 3): its"),
         (spike_just_before_a_save, "memory-save-budget-scratch-on", "save at step 2 (after step 2): the peak"),
         (router_ignores_its_dtype, "active-features-scratch-on", "the router's logits were bfloat16, not float32"),
+        (first_backward_adds, "clean-buffers-quiet", "step 1 (after build): the gradient of"),
+        (last_expert_is_not_overwritten, "clean-buffers-quiet", "step 1 (after build): the gradient of layers."),
         (load_leaves_a_cycle, "memory-host-resume-on", "load at step 2 (after build): it kept"),
         (saver_keeps_its_staging, "memory-host-resume-on", "save at step 4 (after step 4): it kept"),
         (saver_keeps_its_staging, "memory-host-resume-reuse-overlap", "save at step 5 (after step 5): it kept"),

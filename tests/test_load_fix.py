@@ -1,5 +1,6 @@
 """reftrain.load_fix: as a script, among code that it does not know, and on an emulated Megatron 0.21.0."""
 
+import copy
 import os
 import shutil
 import subprocess
@@ -63,6 +64,41 @@ def test_only_consecutive_rows_of_one_tensor_are_joined_in_place():
     assert load_fix._lie_end_to_end([top, bottom])
     for parts in ([bottom, top], [top, bottom.clone()], [top[:1], bottom], list(whole.chunk(3, dim=1)), [top, "text"]):
         assert not load_fix._lie_end_to_end(parts)
+
+
+class BlockwiseStorage:
+    def dequantize(self):
+        scales = self._rowwise_scale_inv.repeat_interleave(128, 0)[: len(self._rowwise_data)]
+        return self._rowwise_data * scales
+
+
+class BlockwiseWeight(BlockwiseStorage):
+    _is_2D_scaled, dtype = True, torch.float32
+
+    def __init__(self, rows):
+        self.shape = (rows, 4)
+        self._rowwise_data, self._rowwise_scale_inv = torch.randn(rows, 4), torch.rand(-(-rows // 128), 1)
+
+    def dim(self):
+        return 2
+
+    def detach(self):
+        return copy.copy(self)
+
+
+@pytest.mark.parametrize(("rows", "largest_part"), [(64, 64), (1024, 128), (1100, 256)])
+def test_a_blockwise_weight_is_dequantized_in_parts_only_by_code_that_it_knows(monkeypatch, rows, largest_part):
+    weight, parts = BlockwiseWeight(rows), []
+
+    def dequantize(part):
+        parts.append(len(part._rowwise_data))
+        return part.dequantize()
+
+    load_fix._dequantize_in_parts(dequantize, weight)
+    assert parts.pop() == rows
+    monkeypatch.setitem(load_fix._EXPECTED, load_fix._BANDS, [load_fix._fingerprint(BlockwiseStorage.dequantize)])
+    assert torch.equal(load_fix._dequantize_in_parts(dequantize, weight), weight.dequantize())
+    assert (max(parts), sum(parts)) == (largest_part, rows)
 
 
 def test_an_optimizer_that_it_does_not_know_keeps_its_own_methods(capsys):
