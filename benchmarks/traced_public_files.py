@@ -35,7 +35,7 @@ VALUES = {
     "Pai-Megatron-Patch/examples/deepseek_v3/run_mcore_deepseek.sh": f"{PAI_ARGUMENTS} --ranks 256 --vocab-size 129280",
     "pretrain-code/pretraining/submit_apertus_8b.sh": "--vocab-size 131072",
     "slime/scripts/run-qwen3-30B-A3B.sh": "--moe-layer-freq 1 --seq-length 8192 --micro-batch-size 1 --ranks 8 "
-    "--without unknown-flags",
+    "--without unknown-flags --bf16 --use-distributed-optimizer",
     "slime/scripts/models/qwen3-30B-A3B.sh": f"{SIZES.format(1, 1, 8, 8, 8)} --moe-layer-freq 1 --bf16",
     "ms-swift/examples/megatron/moe/moe.sh": "",
     "Megatron-Bridge/src/megatron/bridge/perf_recipes/qwen/gb200/qwen3_moe.py": "",

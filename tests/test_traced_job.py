@@ -36,6 +36,22 @@ def test_everything_that_is_missing_is_named_at_once_and_nothing_that_does_not_m
     assert "\n  --num-layers: $LAYERS on line 1 of" in job.what_to_give()
 
 
+def test_a_program_that_is_not_at_hand_may_set_the_flags_that_matter_most(tmp_path):
+    (script := tmp_path / "job.sh").write_text(f"python train.py {MODEL}")
+    (caution,) = job_for([script]).cautions
+    assert caution.startswith("Nothing here gives --bf16 or --use-distributed-optimizer. If train.py ")
+    assert job_for([script, "--fp16", "--use-distributed-optimizer"]).cautions == []
+    assert job_for(MODEL.split()).cautions == []
+
+
+def test_only_advice_on_a_flag_of_the_job_is_taken():
+    refusal = "It is disabled. Use --cross-entropy-fusion-impl native, or omit it."
+    job = job_for([*MODEL.split(), "--cross-entropy-fusion-impl", "te"])
+    assert value_of("--cross-entropy-fusion-impl", job.with_flags(job.advised_by(refusal)).words) == "native"
+    assert job.advised_by("Use --num-layers instead.") == []
+    assert job_for(MODEL.split()).advised_by(refusal) == []
+
+
 def test_a_script_that_only_lists_flags_is_a_job(tmp_path):
     (tmp_path / "model.sh").write_text(f"OTHER=(a b)\nMODEL_ARGS=({MODEL})")
     job = job_for([tmp_path / "model.sh", "--ranks", "2", "--vocab-size", "128"])

@@ -59,16 +59,29 @@ def explain_by_tracing(launch: Launch, arguments: Sequence[str], question: Quest
     question = replace(question, gpu=gpu, load_fix=question.load_fix or launch.applies_load_fix)
     with closing(Tracing(_folders_for(job, megatron, engine), gpu, job.environment)) as tracing:
         job = _accepted(job, tracing, megatron, is_from_a_log=launch.is_from_a_log)
-        traces = _plan(job, question)
-        in_order = [trace for stages in traces.values() for trace in stages]
-        with showing_progress("traces", len(in_order)) as show:
-            outcomes = iter(tracing.run(in_order, show))
-    found = {name: [next(outcomes) for _ in stages] for name, stages in traces.items()}
+        warnings = [*job.cautions, *warnings_for(job, megatron.version)]
+        traces, found = _trace_all(job, question, tracing)
+        refusal = found[_name(job, "scratch")][0].failure
+        advice = job.advised_by(refusal.message) if refusal and refusal.phase == "build" else []
+        if refusal and advice:
+            warnings.append(f"This is the job with {shlex.join(advice)}. As given, it is refused: {refusal.message}")
+            job = job.with_flags(advice)
+            traces, found = _trace_all(job, question, tracing)
     own = _name(job, "scratch")
     for trace, outcome in zip(traces[own], found[own], strict=True):
         if outcome.failure and not outcome.footprint:
             raise _error_for(outcome.failure, megatron, tracing.folder(trace) / "log")
-    return _answer(job, question, found, f"{megatron} with {engine}", warnings_for(job, megatron.version))
+    return _answer(job, question, found, f"{megatron} with {engine}", warnings)
+
+
+def _trace_all(
+    job: TracedJob, question: Question, tracing: Tracing
+) -> tuple[dict[str, list[Trace]], dict[str, list[Outcome]]]:
+    traces = _plan(job, question)
+    in_order = [trace for stages in traces.values() for trace in stages]
+    with showing_progress("traces", len(in_order)) as show:
+        outcomes = iter(tracing.run(in_order, show))
+    return traces, {name: [next(outcomes) for _ in stages] for name, stages in traces.items()}
 
 
 def _first_stage(job: TracedJob, tracing: Tracing, orders: Orders) -> tuple[Outcome, Path]:
@@ -103,7 +116,7 @@ def _accepted(job: TracedJob, tracing: Tracing, megatron: Source, *, is_from_a_l
         refusal = _first_stage(job, tracing, orders)[0].failure
         problems += [f"Without them, it refuses the job: {refusal.message}"] if refusal else []
     if problems:
-        raise InputError("\n".join(problems))
+        raise InputError("\n".join([*problems, *job.cautions]))
     return job
 
 

@@ -56,6 +56,7 @@ class TracedJob:
     environment: dict[str, str]
     notes: list[str]
     missing: dict[str, str]  # flags that only the user can give, and why. Until then, the job can only be parsed
+    cautions: list[str]  # ways in which this may not be the job that the user means
 
     def size(self, kind: str) -> int:
         return int(self.given.get(f"{kind}-parallel-size", 1))
@@ -107,6 +108,14 @@ class TracedJob:
     def without(self, flags: Sequence[str]) -> "TracedJob":
         missing = {name: why for name, why in self.missing.items() if name not in flags}
         return replace(self, words=_layered(self.words, without(*flags)).words(), missing=missing)
+
+    def with_flags(self, flags: Sequence[str]) -> "TracedJob":
+        return replace(self, words=_layered(self.words, flags).words())
+
+    def advised_by(self, refusal: str) -> list[str]:
+        """Some of Megatron's refusals name another value for one of the job's flags."""
+        advice = re.search(r"\bUse --([\w-]+) (?!instead)(\w+)[,.]", refusal)
+        return [f"--{advice[1]}", advice[2]] if advice and self.given.has(advice[1]) else []
 
     def _batch(self, stage: int) -> list[str]:
         """Once a stage has all its microbatches in flight, more of them add nothing."""
@@ -179,15 +188,21 @@ def read_job(launch: Launch, arguments: Sequence[str], megatron: Source) -> Trac
     words = _layered(launch.flags, arguments, without(HIDDEN, *doubts), ignored, replacements, ours).words()
     environment = {"CUDA_DEVICE_MAX_CONNECTIONS": os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "1")}
     environment |= environment_of(launch, given)
-    return TracedJob(given, words, ranks, _entry(launch, megatron, notes), environment, notes, missing)
-
-
-def _entry(launch: Launch, megatron: Source, notes: list[str]) -> Path:
-    found = None if launch.is_from_a_log else find_entry(launch, megatron)
-    if not (found or launch.is_from_a_log):
+    cautions: list[str] = []
+    entry = None if launch.is_from_a_log else find_entry(launch, megatron)
+    if not (entry or launch.is_from_a_log):
         name = Path(unknown.known_part(launch.entry)).name
         notes.append(_STOCK_ENTRY.format(f"{name} is not at hand"))
-    return found or entry_script(megatron)
+        cautions = _flags_it_may_set(name, given)
+    return TracedJob(given, words, ranks, entry or entry_script(megatron), environment, notes, missing, cautions)
+
+
+def _flags_it_may_set(program: str, given: Flags) -> list[str]:
+    """Frameworks that wrap Megatron often turn these on in their own code, and they change every figure."""
+    absent = [] if given.has("bf16") or given.has("fp16") else ["--bf16"]
+    absent += [] if given.has("use-distributed-optimizer") else ["--use-distributed-optimizer"]
+    listed = " or ".join(absent)
+    return [f"Nothing here gives {listed}. If {program} sets that in its own code, give it too."] if absent else []
 
 
 def _null_tokenizers_size(flags: Flags, megatron: Source, notes: list[str]) -> int:
