@@ -23,7 +23,7 @@ from reftrain.subjects.scenarios import GB200
 
 pytestmark = pytest.mark.cpu
 CHECK = "Memory"
-TARGET_MIB = 40_000
+TARGET_MIB = 37_300
 
 
 @pytest.fixture
