@@ -11,6 +11,7 @@ from torch import Tensor
 from reftrain.probe.meter import Meter
 
 _SMALLEST = 1024  # smaller buffers are more likely the interpreter's own than a tensor's values
+_COMPILED = b"\x7fELF"  # Triton keeps each kernel's binary, and a load may be the first to launch one
 _HOLDERS_AT_ONCE = 1000
 _CONTAINERS: set[type] = {dict, tuple}
 _BUFFERS = (bytes, bytearray, io.BytesIO, np.ndarray, Tensor)
@@ -57,7 +58,7 @@ def host_bytes(meter: Meter) -> int:
     """In tensors, arrays and byte strings."""
     sizes: dict[int, int] = {}
     for buffer in _buffers():
-        if type(buffer) is bytes and len(buffer) < _SMALLEST:
+        if type(buffer) is bytes and (len(buffer) < _SMALLEST or buffer.startswith(_COMPILED)):
             continue
         address, size = _extent(buffer, meter)
         sizes[address] = max(size, sizes.get(address, 0))
