@@ -52,7 +52,11 @@ def differences(stock: Megatron, fixed: Megatron, case: Case) -> list[str]:
     for theirs, ours in zip(notes_of(stock, case), notes_of(fixed, case), strict=True):
         names = theirs["digests"] | ours["digests"]
         found += [name for name in names if theirs["digests"].get(name) != ours["digests"].get(name)]
-    if stock[case.name].state_digest != fixed[case.name].state_digest:
+    unrepaired, repaired = stock[case.name], fixed[case.name]
+    if unrepaired.steps[0].lm_loss != repaired.steps[0].lm_loss:
+        found.append("the next loss")
+    # Without --deterministic-mode, a GPU's backward pass adds in another order in every run.
+    if unrepaired.expected.deterministic and unrepaired.state_digest != repaired.state_digest:
         found.append("the state after a step")
     return found
 
