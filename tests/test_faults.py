@@ -1,13 +1,17 @@
 """Each planted fault must fail one check of the suite's own plan. `tests.faults.proof` makes all the others."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from reftrain.checks import weights
 from reftrain.runner.settings import Settings
 from reftrain.subjects.reference.subject import Reference
 from tests.faults import FAULTS
+from tests.faults.gather import clears_and_adds
+from tests.faults.planting import planted
 
 
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=lambda fault: f"{fault.number}-{fault.plant.__name__}")
@@ -25,6 +29,13 @@ def test_fault_is_caught(matrix, tmp_path, fault):
     assert re.search(r"\b(build|step \d)", first), "it must say when"
     how_much = r"\de[-+]\d|\d bytes|up to \d|samples|in flight|unquant|the right values in other bytes"
     assert check.kind == "Codec" or re.search(how_much, first)
+
+
+def test_clearing_and_adding_gradients_is_no_fault_by_itself(matrix, tmp_path):
+    clearing = Reference(tmp_path, "cpu", Settings(), [partial(planted, clears_and_adds)])
+    name = "scratch-reuse-overlap"
+    assert clearing[name].state_digest == matrix[name].state_digest
+    assert weights.buffers_are_clean(clearing[name]).passed
 
 
 def test_the_manual_lists_every_fault_as_caught_by_its_witness():

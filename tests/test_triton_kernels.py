@@ -1,5 +1,6 @@
 """Without a GPU, the Triton kernels can still be interpreted and compiled."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -11,6 +12,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from reftrain.conformance.twins import CALLS, Inputs
+from reftrain.probe.host_bytes import host_bytes
+from reftrain.probe.live_bytes import LiveBytesMeter
 from reftrain.trainer.kernels.fused import adamw, layers, matmul, quantizer, rows, swiglu
 from reftrain.trainer.kernels.fused.backend import TritonBackend
 from reftrain.trainer.mxfp8 import E4M3, E5M2
@@ -103,3 +106,15 @@ def test_every_kernel_compiles_and_the_quantizer_keeps_subnormals(monkeypatch, c
     assert {kernel.name for kernel in compiled if kernel.asm["cubin"]} == defined
     assert not [kernel.name for kernel in compiled if "quantize" in kernel.name and ".ftz" in kernel.asm["ptx"]]
     assert not [kernel.name for kernel in compiled if "adamw" in kernel.name and "fma." in kernel.asm["ptx"]]
+
+
+def test_a_kernels_binary_is_not_counted_as_host_memory(monkeypatch):
+    compiled, meter = compile_instead_of_launching(monkeypatch, 90), LiveBytesMeter()
+    TritonBackend().quantize(torch.zeros(32, 32), E4M3)
+    binary = compiled[0].asm["cubin"]
+    gc.collect()
+    before = host_bytes(meter)
+    kept = [binary * 1000]
+    assert host_bytes(meter) - before < len(kept[0]) / 2
+    kept.append(kept[0][::-1])
+    assert host_bytes(meter) - before > len(kept[0]) / 2

@@ -15,8 +15,12 @@ def clears_and_adds(clears_staging=True):
     @around(Bucket, "update")
     def _(update, bucket, *rest):
         update(bucket, *rest)
-        is_staged = isinstance(bucket.gather, StagedGather)
-        bucket.grads.view(torch.bfloat16).view(-1)[bucket.grads.numel() if is_staged else 0 :].zero_()
+        if isinstance(bucket.gather, StagedGather):
+            rows = bucket.grads.view(torch.bfloat16).view(-1, bucket.grads.shape[1])
+            rows[: bucket.layout.shard.start].zero_()
+            rows[bucket.layout.shard.stop :].zero_()
+        else:
+            bucket.grads.zero_()
 
     @around(StagedGather, "_received")
     def _(received, gather):
