@@ -13,6 +13,7 @@ from reftrain.trainer.checkpoint.tensors import Saver
 from reftrain.trainer.kernels.base import Backend
 from reftrain.trainer.loop import Trainer
 from reftrain.trainer.model.gpt import GPT
+from reftrain.trainer.model.head import Head
 from tests.faults.planting import around, gathers_fp8, planted, quantizable
 
 
@@ -33,6 +34,11 @@ def evaluation_dequantizes():
 
 def evaluation_keeps_its_graphs():
     Trainer._mean_loss = Trainer._mean_loss.__wrapped__
+
+    # The head's own loss has no graph, so the total would let go of each microbatch's.
+    @around(Head, "loss")
+    def _(loss, head, hidden, labels):
+        return loss(head, hidden.detach(), labels) + 0 * hidden.sum()
 
 
 def spike_just_before_a_save():
