@@ -1,16 +1,13 @@
 """The emulator's stand-ins against the kernels that they stand in for, on a real GPU.
 
 A case is run twice from one seed: with Transformer Engine's kernels, and with stand-ins that work on host copies.
-The emulator is not installed. One process runs every case, and each test reads its own case's outcome.
+The emulator is not installed.
 """
 
 import importlib
-import json
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -20,10 +17,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from reftrain.conformance.trials import Batch
 from reftrain.emulator import kernels
-from reftrain.errors import RunError
-from reftrain.runner.ranks import report_progress
-from reftrain.runner.runs import make_once
 from reftrain.runner.settings import Tier
 from reftrain.subjects.reference.subject import Reference
 from reftrain.trainer.kernels.te.needs import missing_library
@@ -361,9 +356,9 @@ CASES = {
 }
 
 
-def _compare(real: Results, emulated: Results, tolerances: dict[torch.dtype, float]) -> dict[str, str]:
+def _compare(real: Results, emulated: Results, tolerances: dict[torch.dtype, float]) -> str:
     if real.keys() != emulated.keys():
-        return {"failed": f"the real kernel gave {list(real)}, and the stand-in {list(emulated)}"}
+        pytest.fail(f"the real kernel gave {list(real)}, and the stand-in {list(emulated)}")
     lines, passed = [], True
     for name, expected in real.items():
         forms = [(tuple(tensor.shape), tensor.dtype) for tensor in (expected, emulated[name])]
@@ -376,41 +371,26 @@ def _compare(real: Results, emulated: Results, tolerances: dict[torch.dtype, flo
             allowed = tolerances.get(expected.dtype, 0.0)
             lines.append(f"{name}: error {error:.2e} of the largest value, allowed {allowed:.2e}")
             passed = passed and error <= allowed
-    return {"passed" if passed else "failed": "\n".join(lines)}
+    if not passed:
+        pytest.fail("\n".join(lines))
+    return "\n".join(lines)
 
 
-def _run_cases(folder: Path, device: str) -> None:
-    sides = [Side(emulated=False), Side(emulated=True)]
-    for name, (case, tolerances) in CASES.items():
-        report_progress(f"case {name}")
-        try:
-            results = []
-            for side in sides:
-                torch.manual_seed(0)
-                results.append(case(side))
-            outcome = _compare(results[0], results[1], tolerances)
-        except pytest.skip.Exception as skip:
-            outcome = {"skipped": str(skip)}
-        except Exception:
-            outcome = {"failed": traceback.format_exc()}
-        (folder / f"{name}.json").write_text(json.dumps(outcome))
+def _on_both_sides(name: str, device: str) -> str:
+    case, tolerances = CASES[name]
+    results = []
+    for side in (Side(emulated=False), Side(emulated=True)):
+        torch.manual_seed(0)
+        results.append(case(side))
+    return _compare(results[0], results[1], tolerances)
+
+
+BATCH = Batch("emulator-kernels", {name: partial(_on_both_sides, name) for name in CASES})
 
 
 @pytest.mark.parametrize("kernel", CASES)
 def test_stand_in_matches_the_real_kernel(reference_on: Callable[[Tier], Reference], kernel: str) -> None:
-    matrix = reference_on("gpu")
+    subject = reference_on("gpu")
     if missing := missing_library():
         pytest.skip(f"needs {missing}")
-    folder = matrix.root / "emulator-kernels"
-    try:
-        make_once(folder, lambda: matrix.call(partial(_run_cases, folder), folder))
-    except RunError:
-        # A crash takes no verdict from the cases before it.
-        if not (folder / f"{kernel}.json").exists():
-            raise
-    outcome = json.loads((folder / f"{kernel}.json").read_text())
-    if "skipped" in outcome:
-        pytest.skip(outcome["skipped"])
-    if "failed" in outcome:
-        pytest.fail(outcome["failed"], pytrace=False)
-    print(outcome["passed"])
+    BATCH.require(kernel, subject)

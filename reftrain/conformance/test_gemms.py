@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from reftrain.conformance.mxfp8_oracle import rounded, wide_range
+from reftrain.conformance.trials import Batch
 from reftrain.subjects.reference.subject import Reference
 from reftrain.trainer.kernels.choice import choose_backend
 from reftrain.trainer.model.mxfp8_linear import MXFP8Linear
@@ -18,6 +18,8 @@ from reftrain.trainer.mxfp8 import E4M3, E5M2, Quantized
 
 CHECK = "Codec"
 OUT, IN = 96, 160
+GEMMS = ("forward", "input-grad", "weight-grad")
+SIZES = {"dense": [128], "grouped": [64, 0, 32, 96]}
 # Per element, of the sum of the products' magnitudes: what accumulating in fp32 may lose.
 ACCUMULATION = 2.0**-19
 BF16_ROUNDING = 2.0**-8
@@ -37,15 +39,6 @@ class _Weight:
 
     def grad_done(self) -> None:
         pass
-
-
-@pytest.mark.parametrize("grad_element", ["e4m3", "e5m2"])
-@pytest.mark.parametrize("sizes", [[128], [64, 0, 32, 96]], ids=["dense", "grouped"])
-@pytest.mark.parametrize("gemm", ["forward", "input-grad", "weight-grad"])
-def test_gemm_multiplies_the_right_orientations(
-    subject: Reference, tmp_path: Path, gemm: str, sizes: list[int], grad_element: str
-) -> None:
-    subject.call(partial(_assert_right_orientations, gemm, sizes, grad_element), tmp_path)
 
 
 def _assert_right_orientations(gemm: str, sizes: list[int], grad_element: str, device: str) -> None:
@@ -76,3 +69,17 @@ def _assert_right_orientations(gemm: str, sizes: list[int], grad_element: str, d
         return bool((error <= rounding * np.abs(expected) + ACCUMULATION * magnitude).all())
 
     assert [axes for axes in product((0, 1), repeat=2) if matches(*axes)] == [(1, 0)]
+
+
+BATCH = Batch(
+    "gemms",
+    {
+        f"{gemm}-{kind}-{grad_element}": partial(_assert_right_orientations, gemm, SIZES[kind], grad_element)
+        for gemm, kind, grad_element in product(GEMMS, SIZES, ("e4m3", "e5m2"))
+    },
+)
+
+
+@pytest.mark.parametrize("name", BATCH.trials)
+def test_gemm_multiplies_the_right_orientations(subject: Reference, name: str) -> None:
+    BATCH.require(name, subject)

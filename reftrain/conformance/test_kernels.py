@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import pytest
 
 from reftrain.conformance import twins
+from reftrain.conformance.trials import Batch
 from reftrain.runner.settings import Tier
 from reftrain.subjects.reference.subject import Reference
 from reftrain.trainer.kernels.choice import choose_backend
@@ -15,19 +15,8 @@ CHECK = "Codec"
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("name", twins.CALLS)
-def test_kernel_matches_its_twin(reference_on: Callable[[Tier], Reference], tmp_path: Path, name: str) -> None:
-    reference_on("gpu").call(partial(_assert_matches, name), tmp_path)
-
-
 def _assert_matches(name: str, device: str) -> None:
     twins.assert_close_to_twin(choose_backend("triton", device), device, name)
-
-
-def test_adamw_gives_the_same_bits_in_every_gather_mode(
-    reference_on: Callable[[Tier], Reference], tmp_path: Path
-) -> None:
-    reference_on("gpu").call(_assert_same_bits, tmp_path)
 
 
 def _assert_same_bits(device: str) -> None:
@@ -37,9 +26,25 @@ def _assert_same_bits(device: str) -> None:
     twins.assert_adamw_stages_in_its_gradients(backend, device, rows=4000, columns=2048)
 
 
-def test_fused_operands_equal_the_quantizers(reference_on: Callable[[Tier], Reference], tmp_path: Path) -> None:
-    reference_on("gpu").call(_assert_same_operands, tmp_path)
-
-
 def _assert_same_operands(device: str) -> None:
     twins.assert_fused_operands_equal_the_quantizers(choose_backend("triton", device), device)
+
+
+BATCH = Batch(
+    "kernels",
+    {name: partial(_assert_matches, name) for name in twins.CALLS}
+    | {"adamw-destinations": _assert_same_bits, "fused-operands": _assert_same_operands},
+)
+
+
+@pytest.mark.parametrize("name", twins.CALLS)
+def test_kernel_matches_its_twin(reference_on: Callable[[Tier], Reference], name: str) -> None:
+    BATCH.require(name, reference_on("gpu"))
+
+
+def test_adamw_gives_the_same_bits_in_every_gather_mode(reference_on: Callable[[Tier], Reference]) -> None:
+    BATCH.require("adamw-destinations", reference_on("gpu"))
+
+
+def test_fused_operands_equal_the_quantizers(reference_on: Callable[[Tier], Reference]) -> None:
+    BATCH.require("fused-operands", reference_on("gpu"))

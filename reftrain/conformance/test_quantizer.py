@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
+from itertools import product
 
 import numpy as np
 import pytest
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from reftrain.conformance.mxfp8_oracle import rounded, wide_range
+from reftrain.conformance.trials import Batch
 from reftrain.runner.settings import Tier
 from reftrain.subjects.reference.subject import Reference
 from reftrain.trainer.kernels.base import Backend
@@ -18,16 +19,13 @@ from reftrain.trainer.kernels.choice import choose_backend
 from reftrain.trainer.mxfp8 import E4M3, E5M2, Blocks, Element
 
 CHECK = "Codec"
-
-
-@pytest.mark.parametrize("name", ["e4m3", "e5m2"])
-def test_round_trip_matches_the_definition(subject: Reference, tmp_path: Path, name: str) -> None:
-    subject.call(partial(_assert_round_trip, name), tmp_path)
+ELEMENTS = {"e4m3": E4M3, "e5m2": E5M2}
+BACKENDS = ("triton", "torch")
 
 
 def _assert_round_trip(name: str, device: str) -> None:
     backend, matrix = choose_backend("auto", device), wide_range(96, 160, seed=0).to(device)
-    quantized = backend.quantize(matrix, E4M3 if name == "e4m3" else E5M2)
+    quantized = backend.quantize(matrix, ELEMENTS[name])
     for axis, blocks in enumerate((quantized.columnwise, quantized.rowwise)):
         np.testing.assert_array_equal(backend.dequantize(blocks).cpu().double(), rounded(matrix, name, axis))
 
@@ -57,14 +55,26 @@ def assert_byte_equal_to_torch(backend: Backend, device: str, element: Element) 
         assert torch.equal(_bits(ours), _bits(reference.dequantize(Blocks(data, blocks))))
 
 
+def _assert_byte_equal(backend: str, element: str, device: str) -> None:
+    assert_byte_equal_to_torch(choose_backend(backend, device), device, ELEMENTS[element])
+
+
+BATCH = Batch(
+    "quantizer",
+    {element: partial(_assert_round_trip, element) for element in ELEMENTS}
+    | {"-".join(pair): partial(_assert_byte_equal, *pair) for pair in product(BACKENDS, ELEMENTS)},
+)
+
+
+@pytest.mark.parametrize("element", ELEMENTS)
+def test_round_trip_matches_the_definition(subject: Reference, element: str) -> None:
+    BATCH.require(element, subject)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("element", [E4M3, E5M2], ids=["e4m3", "e5m2"])
-@pytest.mark.parametrize("name", ["triton", "torch"])
+@pytest.mark.parametrize("element", ELEMENTS)
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_gpu_kernels_are_byte_equal_to_torch_on_the_cpu(
-    reference_on: Callable[[Tier], Reference], tmp_path: Path, name: str, element: Element
+    reference_on: Callable[[Tier], Reference], backend: str, element: str
 ) -> None:
-    reference_on("gpu").call(partial(_assert_byte_equal, name, element), tmp_path)
-
-
-def _assert_byte_equal(name: str, element: Element, device: str) -> None:
-    assert_byte_equal_to_torch(choose_backend(name, device), device, element)
+    BATCH.require(f"{backend}-{element}", reference_on("gpu"))

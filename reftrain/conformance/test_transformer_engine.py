@@ -1,25 +1,18 @@
-"""Our Transformer Engine backend against the real library: all that Hopper allows, and the rest on Blackwell.
+"""Our Transformer Engine backend against the real library: all that Hopper allows, and the rest on Blackwell."""
 
-Importing the library is slow, so one process runs every probe, and each test reads its own probe's outcome.
-"""
-
-import json
 import re
-import traceback
 from collections.abc import Callable
 from functools import partial
 from itertools import product
-from pathlib import Path
 
 import pytest
 import torch
 from torch import Tensor
 
 from reftrain.conformance.mxfp8_oracle import wide_range
+from reftrain.conformance.trials import Batch
 from reftrain.errors import InputError, RunError
 from reftrain.probe.cuda_meter import CudaMeter
-from reftrain.runner.ranks import report_progress
-from reftrain.runner.runs import make_once
 from reftrain.runner.settings import Tier
 from reftrain.subjects.reference.subject import Reference
 from reftrain.trainer.kernels.base import Backend
@@ -239,34 +232,16 @@ PROBES = {
 }
 
 
-def _run_probes(folder: Path, device: str) -> None:
-    library = load_library()
-    for name, probe in PROBES.items():
-        report_progress(f"probe {name}")
-        outcome = {}
-        try:
-            probe(library, device)
-        except pytest.skip.Exception as skip:
-            outcome = {"skipped": str(skip)}
-        except (Exception, pytest.fail.Exception):
-            outcome = {"failed": traceback.format_exc()}
-        (folder / f"{name}.json").write_text(json.dumps(outcome))
+def _with_the_library(name: str, device: str) -> None:
+    PROBES[name](load_library(), device)
+
+
+BATCH = Batch("transformer-engine", {name: partial(_with_the_library, name) for name in PROBES})
 
 
 @pytest.mark.parametrize("probe", PROBES)
 def test_transformer_engine(reference_on: Callable[[Tier], Reference], probe: str) -> None:
-    matrix = reference_on("gpu")
+    subject = reference_on("gpu")
     if missing := missing_library():
         pytest.skip(f"needs {missing}")
-    folder = matrix.root / "transformer-engine"
-    try:
-        make_once(folder, lambda: matrix.call(partial(_run_probes, folder), folder))
-    except RunError:
-        # A crash takes no verdict from the probes before it.
-        if not (folder / f"{probe}.json").exists():
-            raise
-    outcome = json.loads((folder / f"{probe}.json").read_text())
-    if "skipped" in outcome:
-        pytest.skip(outcome["skipped"])
-    if "failed" in outcome:
-        pytest.fail(outcome["failed"], pytrace=False)
+    BATCH.require(probe, subject)

@@ -1,6 +1,5 @@
 """The reference trainer's runs."""
 
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,7 +13,6 @@ from reftrain.checks.oracle import too_large_for_oracle
 from reftrain.checks.plan import Check
 from reftrain.config.arms import Arm
 from reftrain.config.spec import Spec
-from reftrain.errors import CheckError
 from reftrain.record.model import Record
 from reftrain.runner.hardware import device_of
 from reftrain.runner.leases import lease, visible_gpus
@@ -116,20 +114,6 @@ class Reference(Subject):
         observers = [partial(observer, self.root / name)] if observer else []
         return self.runs.once(name, partial(self.runs.train, job, observers))
 
-    def call(self, function: Callable[[str], None], logs: Path) -> None:
-        """Call `function` with the device's name. A GPU is leased, and used from a process that then ends."""
-        if self.device == "cpu":
-            function(self.device)
-        else:
-            self.runs.launch(partial(_on_gpu, function), 1, self.device, logs)
-
     def _place(self, name: str) -> list[object]:
         snapshot = self.root / name / "snapshot.pickle"
         return ["--device", self.device, "--record-memory-history", "--memory-snapshot-path", snapshot]
-
-
-def _on_gpu(function: Callable[[str], None], rendezvous: str) -> None:
-    try:
-        function("cuda")
-    except AssertionError as error:
-        raise CheckError(traceback.format_exc()) from error
