@@ -202,14 +202,22 @@ def test_pieces_have_the_same_fingerprints_together_as_alone(monkeypatch, elemen
     assert digest.fingerprints(pieces) == alone
 
 
-def test_bytes_are_counted_in_a_container_from_before_the_imports_were_frozen():
+def test_bytes_are_counted_wherever_something_from_before_the_imports_were_frozen_keeps_them():
     script = """
 from reftrain.probe.host_bytes import freeze_imports, host_bytes
 from reftrain.probe.live_bytes import LiveBytesMeter
-cache = {}
+cache, nested, constant = {}, (({},),), (bytes(100_000),)
+class Owner: pass
+def function(default={}): pass
 freeze_imports()
-before = host_bytes(LiveBytesMeter())
-cache["kept"] = bytes(100_000)
-assert host_bytes(LiveBytesMeter()) - before >= 100_000
+
+def growth(change):
+    before = host_bytes(LiveBytesMeter())
+    exec(change)
+    return round((host_bytes(LiveBytesMeter()) - before) / 100_000)
+
+for place in ("cache[0]", "nested[0][0][0]", "Owner.kept", "function.kept", "function.__defaults__[0][0]"):
+    assert growth(f"{place} = bytes(100_000)") == 1, place
+assert growth("cache[1] = constant[0]") == 0
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -2,8 +2,10 @@
 
 import gc
 import io
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Sequence, Set
 from itertools import compress, filterfalse
+from types import BuiltinFunctionType, FunctionType, GenericAlias, GetSetDescriptorType
+from weakref import ref
 
 import numpy as np
 from torch import Tensor
@@ -15,13 +17,19 @@ _COMPILED = b"\x7fELF"  # Triton keeps each kernel's binary, and a load may be t
 _HOLDERS_AT_ONCE = 1000
 _CONTAINERS: set[type] = {dict, tuple}
 _BUFFERS = (bytes, bytearray, io.BytesIO, np.ndarray, Tensor)
+# These never come to hold anything new, so they are looked into only once. They are most of what imports leave.
+_FIXED: set[type] = {tuple, property, ref, BuiltinFunctionType, FunctionType, GenericAlias, GetSetDescriptorType}
 _frozen: list[object] = []
 
 
 def freeze_imports() -> None:
     """Keeps the collector off all that exists now. It then no longer lists those objects, so they are listed here."""
     gc.collect()
-    _frozen.extend(thing for thing in gc.get_objects() if thing is not _frozen)
+    for function in _of_kinds(gc.get_objects(), {FunctionType}):
+        vars(function)  # makes the dictionary in which an attribute would be kept
+    tracked = [thing for thing in gc.get_objects() if thing is not _frozen]
+    in_fixed = _untracked(_of_kinds(tracked, _FIXED), {*_BUFFERS, *_CONTAINERS})
+    _frozen.extend(thing for thing in (*tracked, *in_fixed) if type(thing) not in _FIXED)
     gc.freeze()
 
 
@@ -35,20 +43,21 @@ def _of_kinds(things: Sequence[object], kinds: Set[type]) -> list[object]:
     return list(compress(things, map(kinds.__contains__, map(type, things))))
 
 
-def _buffers() -> Iterator[object]:
+def _untracked(holders: Sequence[object], kinds: Set[type]) -> list[object]:
+    """The collector tracks neither arrays and bytes, nor a container that holds nothing else."""
+    found: list[object] = []
+    # A piece is still in the processor's cache when it is filtered.
+    for start in range(0, len(holders), _HOLDERS_AT_ONCE):
+        held = gc.get_referents(*holders[start : start + _HOLDERS_AT_ONCE])
+        found += filterfalse(gc.is_tracked, _of_kinds(held, kinds))
+    return found + _untracked(_of_kinds(found, _CONTAINERS), kinds) if found else found
+
+
+def _buffers() -> list[object]:
     """All that Python can reach, and all that is garbage in a cycle."""
     holders = gc.get_objects() + _frozen
     kinds = {kind for kind in set(map(type, holders)) if issubclass(kind, _BUFFERS)} | {*_BUFFERS}
-    yield from _of_kinds(holders, kinds)
-    # The collector tracks neither arrays and bytes, nor a container that holds nothing else.
-    while holders:
-        untracked: list[object] = []
-        # A piece is still in the processor's cache when it is filtered.
-        for start in range(0, len(holders), _HOLDERS_AT_ONCE):
-            held = gc.get_referents(*holders[start : start + _HOLDERS_AT_ONCE])
-            untracked += filterfalse(gc.is_tracked, _of_kinds(held, kinds | _CONTAINERS))
-        yield from _of_kinds(untracked, kinds)
-        holders = _of_kinds(untracked, _CONTAINERS)
+    return _of_kinds(holders + _untracked(holders, kinds | _CONTAINERS), kinds)
 
 
 def _extent(buffer: object, meter: Meter) -> tuple[int, int]:
