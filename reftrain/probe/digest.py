@@ -143,7 +143,9 @@ def share_of(pieces: Sequence[Rows]) -> Share:
         )
         sums.append((values.view(_WORDS[values.element_size()]) * integers).sum(1))
         projections.append((values * numbers).sum(1).float())
-    row_sums = torch.cat(sums).numpy(force=True).view(np.uint64)
+    # Both are queued before either is fetched. On a GPU that ranks share, each wait takes a turn of every rank.
+    joined = torch.cat(sums), torch.cat(projections)
+    row_sums, row_projections = joined[0].numpy(force=True).view(np.uint64), joined[1].numpy(force=True)
     lengths = [piece.values.shape[0] for piece in pieces]
     row_numbers = [
         np.arange(piece.first, piece.first + length, dtype=np.uint64)
@@ -154,7 +156,7 @@ def share_of(pieces: Sequence[Rows]) -> Share:
     checksums = np.add.reduceat(_mixed(row_sums ^ indices), starts)
     signs = np.where(indices[:, None] >> np.arange(_PROJECTIONS, dtype=np.uint64) & np.uint64(1), 1.0, -1.0)
     with np.errstate(invalid="ignore"):
-        sketches = np.add.reduceat(signs * torch.cat(projections).numpy(force=True)[:, None], starts)
+        sketches = np.add.reduceat(signs * row_projections[:, None], starts)
 
     share: Share = {}
     for piece, start, checksum, sketch in zip(pieces, starts, checksums.tolist(), sketches.tolist(), strict=True):

@@ -18,7 +18,8 @@ from reftrain.trainer.kernels.plain.operator import row_sections
 from reftrain.trainer.mxfp8 import Blocks
 
 _ELEMENTS_AT_ONCE = 1 << 24
-_MOST_BYTES_HASHED = 1 << 20
+# A small weight is judged on the host: copying it there is quicker than launching the kernels of a fingerprint.
+_SMALL_BYTES = 1 << 20
 # Far above any gradient, but small enough that a norm of such values is still finite.
 _MARK = 2.0**40
 # What a stretch of masters should become: the weight's name, the stretch's first row, and its fingerprints.
@@ -36,6 +37,10 @@ def _values(name: str, first: int, orientations: Mapping[str, Blocks], recipe: R
     for way, blocks in orientations.items():
         # Adding zero turns -0 into 0, which is the same value.
         yield Rows(f"{name}, {way} values", first, recipe.dequantize(blocks) + 0)
+
+
+def _is_small(tensor: Tensor) -> bool:
+    return tensor.nbytes <= _SMALL_BYTES
 
 
 def _expectations(masters: Shard, dtype: torch.dtype, recipe: Recipe | None) -> Iterator[_Expectation]:
@@ -113,14 +118,16 @@ class WeightWatch:
         return defaultdict(Fingerprint, combine(shares))
 
     def _repeats_last_read(self, key: str, first: int, *tensors: Tensor) -> bool:
-        """Then it has been judged. Small tensors on the host are hashed far sooner than they are fingerprinted."""
-        if not tensors[0].is_cpu or tensors[0].nbytes > _MOST_BYTES_HASHED:
+        """Then it has been judged. Small tensors are hashed far sooner than they are fingerprinted."""
+        if not _is_small(tensors[0]):
             return False
         contents = (part.contiguous().view(-1).view(torch.uint8).numpy().tobytes() for part in tensors)
         last, self._last_hashes[key] = self._last_hashes.get(key), hash((first, *contents))
         return self._last_hashes[key] == last
 
     def _compare_plain(self, rows: Rows) -> None:
+        if _is_small(rows.values):
+            rows = rows._replace(values=rows.values.cpu())
         if self._repeats_last_read(rows.name, rows.first, rows.values):
             return
         found = fingerprints([rows])[rows.name]
@@ -130,13 +137,14 @@ class WeightWatch:
             self._phase.stale.setdefault(rows.name, sketch_error(found.sketch, expected.sketch))
 
     def _compare_quantized(self, name: str, first: int, orientations: Mapping[str, Blocks], recipe: Recipe) -> None:
-        orientations = {
-            way: blocks
-            for way, blocks in orientations.items()
-            if not self._repeats_last_read(f"{name}, {way}", first, blocks.data, blocks.scales)
-        }
-        found = fingerprints([*_bytes(name, first, orientations)])
+        unjudged = {}
         for way, blocks in orientations.items():
+            copy = Blocks(blocks.data.cpu(), blocks.scales.cpu()) if _is_small(blocks.data) else blocks
+            if not self._repeats_last_read(f"{name}, {way}", first, copy.data, copy.scales):
+                unjudged[way] = copy
+        found = fingerprints([*_bytes(name, first, unjudged)])
+        for way in unjudged:
+            blocks = orientations[way]
             expected = self._expected_of(name, first, len(blocks.data))
             key = f"{name}, {way}"
             data, scales = found[key], found[f"{key} scales"]
