@@ -192,7 +192,7 @@ def test_an_unknown_case_is_refused(baselines):
 
 
 def test_committed_baselines_are_whole_sorted_and_from_their_platform():
-    assert sorted(path.name for path in COMMITTED.iterdir()) == ["cpu", "h100"]
+    assert sorted(path.name for path in COMMITTED.iterdir()) == ["cpu", "h100", "h200"]
     for folder in COMMITTED.iterdir():
         assert sorted(files(folder)) == sorted(
             f"default.{case.name}.json" for case in cases_of("cpu") if case.has_baseline
