@@ -47,7 +47,9 @@ def agreements(reference: Record, run: Record, tolerance: float) -> list[Agreeme
             agreement.last_step = step
             difference = abs(loss - expected)
             share = difference / (abs(expected) or math.ulp(0))
-            if share > agreement.largest:
+            # Files that keep other numbers of digits show even the same loss differently.
+            only_in_writing = theirs.rounding != ours.rounding and difference <= rounding
+            if share > agreement.largest and not only_in_writing:
                 agreement.largest, agreement.largest_at = share, step
             if not (share <= tolerance or difference <= rounding):
                 agreement.beyond += 1
