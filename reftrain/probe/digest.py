@@ -144,8 +144,8 @@ def share_of(pieces: Sequence[Rows]) -> Share:
         sums.append((values.view(_WORDS[values.element_size()]) * integers).sum(1))
         projections.append((values * numbers).sum(1).float())
     # Both are queued before either is fetched. On a GPU that ranks share, each wait takes a turn of every rank.
-    joined = torch.cat(sums), torch.cat(projections)
-    row_sums, row_projections = joined[0].numpy(force=True).view(np.uint64), joined[1].numpy(force=True)
+    all_sums, all_projections = torch.cat(sums), torch.cat(projections)
+    row_sums, row_projections = all_sums.numpy(force=True).view(np.uint64), all_projections.numpy(force=True)
     lengths = [piece.values.shape[0] for piece in pieces]
     row_numbers = [
         np.arange(piece.first, piece.first + length, dtype=np.uint64)
