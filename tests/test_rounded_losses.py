@@ -43,3 +43,11 @@ def test_the_largest_difference_is_that_of_the_losses_themselves(change):
 def test_a_resumes_higher_peak_is_put_down_to_routing_only_if_its_losses_differ(loss, outcome):
     resumed = probed(first_step=3, loss=loss, step_peak=11 * MIB)
     assert resume_costs_no_memory(probed(), resumed, spread=Spread(repeats_its_bits=True)).outcome == outcome
+
+
+def test_two_logs_that_differ_in_their_last_digit_do_differ():
+    """A log's rounding follows its largest loss, so a resumed run's is not that of the run from scratch."""
+    scratch, resumed = probed(), probed(first_step=3, loss=LOSS + 1e-6)
+    for run in (scratch, resumed):
+        del run.logged.losses[1:]
+    assert largest_difference(scratch, resumed) == pytest.approx(1e-6 / LOSS, rel=1e-3)

@@ -47,8 +47,8 @@ def agreements(reference: Record, run: Record, tolerance: float) -> list[Agreeme
             agreement.last_step = step
             difference = abs(loss - expected)
             share = difference / (abs(expected) or math.ulp(0))
-            # Files that keep other numbers of digits show even the same loss differently.
-            only_in_writing = theirs.rounding != ours.rounding and difference <= rounding
+            # Two kinds of file keep other digits, and so show even the same loss differently.
+            only_in_writing = theirs.source != ours.source and difference <= rounding
             if share > agreement.largest and not only_in_writing:
                 agreement.largest, agreement.largest_at = share, step
             if not (share <= tolerance or difference <= rounding):
