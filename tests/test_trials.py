@@ -5,7 +5,7 @@ import os
 import pytest
 
 from reftrain.conformance.trials import Batch
-from reftrain.errors import RunError
+from reftrain.errors import InputError, RunError
 from reftrain.runner.settings import Settings
 from reftrain.subjects.reference.subject import Reference
 
@@ -44,3 +44,14 @@ def test_one_process_runs_a_batch_and_a_crash_takes_only_the_later_verdicts(tmp_
     for name in ("crashes", "late"):
         with pytest.raises(RunError, match="exited with 7"):
             batch.require(name, subject)
+
+
+def lacks_its_library(device):
+    raise InputError("the library cannot be loaded")
+
+
+def test_a_library_that_cannot_be_used_gives_no_verdict(tmp_path):
+    subject = Reference(tmp_path, "cpu", Settings())
+    subject.device = "meta"
+    with pytest.raises(RunError, match="the library cannot be loaded"):
+        Batch("batch", {"one": lacks_its_library}).require("one", subject)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from reftrain.errors import RunError
+from reftrain.errors import InputError, RunError
 from reftrain.runner.ranks import report_progress
 from reftrain.runner.runs import make_once
 from reftrain.subjects.reference.subject import Reference
@@ -55,6 +55,8 @@ class Batch:
                 outcome = {"passed": trial(device)}
             except pytest.skip.Exception as skip:
                 outcome = {"skipped": str(skip)}
+            except InputError:
+                raise  # a library is missing or broken, which says nothing of the kernel
             except (Exception, pytest.fail.Exception):
                 outcome = {"failed": traceback.format_exc()}
             (folder / f"{name}.json").write_text(json.dumps(outcome))
