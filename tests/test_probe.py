@@ -214,10 +214,10 @@ freeze_imports()
 def growth(change):
     before = host_bytes(LiveBytesMeter())
     exec(change)
-    return round((host_bytes(LiveBytesMeter()) - before) / 100_000)
+    return host_bytes(LiveBytesMeter()) - before
 
 for place in ("cache[0]", "nested[0][0][0]", "Owner.kept", "function.kept", "function.__defaults__[0][0]"):
-    assert growth(f"{place} = bytes(100_000)") == 1, place
+    assert 100_000 <= growth(f"{place} = bytes(100_000)") < 101_000, place
 assert growth("cache[1] = constant[0]") == 0
 """
     subprocess.run([sys.executable, "-c", script], check=True)
