@@ -1,4 +1,4 @@
-"""Times cases of the suite, and the same jobs with nothing watching them. The difference is what the suite costs.
+"""Times cases of the suite, and the same jobs as `reftrain train` runs them. The difference is what the suite costs.
 
     python -m benchmarks.watching [--tier cpu|gpu]
 
@@ -26,7 +26,7 @@ def seconds_watched(subject: Reference, name: str) -> float:
 
 
 def seconds_alone(subject: Reference, name: str) -> float:
-    """It evaluates and saves as the case does, but makes no record and no memory snapshots."""
+    """It evaluates and saves as the case does, and has a memory meter. It has no audit, record or snapshots."""
     folder = subject.root / f"{name}-alone"
     flags = ["--device", subject.device, "--save", folder]
     job = subject.scenario.job_of(subject.cases[name], flags, subject.root / "corpus")
@@ -44,7 +44,7 @@ def main() -> None:
         subject[BASELINE]  # not timed: it waits for the imports, and compiles kernels
         times = [(seconds_watched(subject, name), seconds_alone(subject, name)) for name in CASES]
     for name, (watched, alone) in zip(CASES, times, strict=True):
-        print(f"{name:22} {watched:5.2f} s, and {alone:5.2f} s with nothing watching")
+        print(f"{name:22} {watched:5.2f} s, and {alone:5.2f} s without the suite")
 
 
 if __name__ == "__main__":
