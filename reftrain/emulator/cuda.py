@@ -19,7 +19,7 @@ from reftrain.emulator.device import GPU, MEMORY
 from reftrain.emulator.generator import GENERATOR
 from reftrain.emulator.gpus import Properties
 from reftrain.emulator.refusal import refuse, refusing
-from reftrain.emulator.tensors import replace
+from reftrain.emulator.tensors import monkeypatch
 
 CUDA_VERSION = "13.0"
 
@@ -159,7 +159,7 @@ def _without_compiler(build: Callable[..., Any]) -> Callable[..., Any]:
 def _install_memory(properties: Properties) -> None:
     # memory_stats, memory_allocated and their like are torch's own, and read the nested dictionary.
     for module in (torch.cuda, torch.cuda.memory):
-        replace(
+        monkeypatch(
             module,
             memory_stats_as_nested_dict=_nested_memory_stats,
             reset_peak_memory_stats=lambda device=None: MEMORY.reset_peak(),
@@ -169,15 +169,15 @@ def _install_memory(properties: Properties) -> None:
         )
         for name in ("memory_snapshot", "_snapshot", "_dump_snapshot", "_record_memory_history", "use_mem_pool"):
             setattr(module, name, refusing(f"torch.cuda.memory.{name}"))
-    replace(torch.cuda, device_memory_used=lambda device=None: MEMORY.current())
+    monkeypatch(torch.cuda, device_memory_used=lambda device=None: MEMORY.current())
     if hasattr(torch.accelerator, "memory"):  # torch 2.8 lacks it
         for module in (torch.accelerator, torch.accelerator.memory):
-            replace(module, empty_cache=_nothing, empty_host_cache=_nothing)
+            monkeypatch(module, empty_cache=_nothing, empty_host_cache=_nothing)
 
 
 def _install_random() -> None:
     for module in (torch.cuda, torch.cuda.random):
-        replace(
+        monkeypatch(
             module,
             manual_seed=GENERATOR.manual_seed,
             manual_seed_all=GENERATOR.manual_seed,
@@ -185,12 +185,12 @@ def _install_random() -> None:
             get_rng_state=lambda device=None: GENERATOR.get_state(),
             set_rng_state=lambda new_state, device=None: GENERATOR.set_state(new_state),
         )
-    replace(torch.cuda, default_generators=(GENERATOR,))
+    monkeypatch(torch.cuda, default_generators=(GENERATOR,))
 
 
 def install(properties: Properties) -> None:
     """Every rank calls its GPU number 0, whichever it selects."""
-    replace(
+    monkeypatch(
         torch.cuda,
         is_available=lambda: not _asked_by_torch(),
         is_initialized=lambda: not _asked_by_torch(),
@@ -213,17 +213,17 @@ def install(properties: Properties) -> None:
         is_current_stream_capturing=lambda: False,
     )
     for name in ("CUDAGraph", "MemPool", "ExternalStream"):
-        replace(getattr(torch.cuda, name), __new__=refusing(f"torch.cuda.{name}"))
+        monkeypatch(getattr(torch.cuda, name), __new__=refusing(f"torch.cuda.{name}"))
     for name in ("graph_pool_handle", "utilization", "temperature", "power_draw", "clock_rate"):
         setattr(torch.cuda, name, refusing(f"torch.cuda.{name}"))
-    replace(torch.cuda.nvtx, range=_Range, range_push=_nothing, range_pop=_nothing, mark=_nothing)
+    monkeypatch(torch.cuda.nvtx, range=_Range, range_push=_nothing, range_pop=_nothing, mark=_nothing)
     _install_memory(properties)
     _install_random()
 
-    replace(torch, compile=_uncompiled)
-    replace(torch.version, cuda=CUDA_VERSION)
+    monkeypatch(torch, compile=_uncompiled)
+    monkeypatch(torch.version, cuda=CUDA_VERSION)
     extensions = torch.utils.cpp_extension
-    replace(
+    monkeypatch(
         extensions,
         CUDA_HOME=str(Path(__file__).with_name("toolkit")),
         load=_without_compiler(extensions.load),

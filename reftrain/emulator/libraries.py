@@ -24,7 +24,7 @@ from reftrain.emulator.kernels import (
     outputs_only,
 )
 from reftrain.emulator.refusal import refuse, refusing
-from reftrain.emulator.tensors import replace
+from reftrain.emulator.tensors import monkeypatch
 
 
 def _checking_signature(name: str, stand_in: Callable[..., Any]) -> Callable[..., Any]:
@@ -55,16 +55,16 @@ def _add_module(name: str, stand_ins: Mapping[str, Callable[..., Any]]) -> None:
 
     module = ModuleType(name)
     module.__spec__ = ModuleSpec(name, loader=None)
-    replace(module, **{key: _checking_signature(f"{name}.{key}", value) for key, value in stand_ins.items()})
+    monkeypatch(module, **{key: _checking_signature(f"{name}.{key}", value) for key, value in stand_ins.items()})
     # A module that takes all of this one's names with `import *` then has the missing ones too.
-    replace(module, __getattr__=missing, __all__=[*stand_ins, "__getattr__"])
+    monkeypatch(module, __getattr__=missing, __all__=[*stand_ins, "__getattr__"])
     sys.modules[name] = module
 
 
 class _LoaderWithoutExtension(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        replace(module, load_framework_extension=lambda framework: None)
+        monkeypatch(module, load_framework_extension=lambda framework: None)
 
 
 class _Finder:
@@ -100,7 +100,9 @@ def _add_what_only_traces_have() -> None:
         _add_module(name, stand_ins)
     for name in ("apex", "apex.normalization.fused_layer_norm"):
         _add_module(name, {})
-    replace(sys.modules["apex.normalization.fused_layer_norm"], FusedLayerNormAffineFunction=outputs_only.ApexLayerNorm)
+    monkeypatch(
+        sys.modules["apex.normalization.fused_layer_norm"], FusedLayerNormAffineFunction=outputs_only.ApexLayerNorm
+    )
     sys.meta_path.insert(0, _FlashAttentionsRecord())
     for name in ("flash_attn", "flash_attn.flash_attn_interface", "flash_attn_2_cuda"):
         _add_module(name, flash_attention.INTERFACE)

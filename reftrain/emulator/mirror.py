@@ -14,7 +14,7 @@ from reftrain.emulator.exchange import Plan
 from reftrain.emulator.hollow import is_hollow
 from reftrain.emulator.nccl import ProcessGroupNCCL, Work
 from reftrain.emulator.refusal import refusing
-from reftrain.emulator.tensors import replace
+from reftrain.emulator.tensors import monkeypatch
 
 
 def _repeat(shard: Tensor, output: Tensor, times: int) -> None:
@@ -66,11 +66,13 @@ def _gather_object(obj: Any, object_gather_list: list[Any] | None = None, *args:
 
 
 def install() -> None:
-    replace(distributed_c10d, ProcessGroupNCCL=MirroredGroup, ProcessGroupGloo=MirroredGroup, rendezvous=_meet_nobody)
-    replace(dist, ProcessGroupNCCL=MirroredGroup)
+    monkeypatch(
+        distributed_c10d, ProcessGroupNCCL=MirroredGroup, ProcessGroupGloo=MirroredGroup, rendezvous=_meet_nobody
+    )
+    monkeypatch(dist, ProcessGroupNCCL=MirroredGroup)
     # Pickles would travel in hollow tensors.
     for module in (dist, distributed_c10d):
-        replace(
+        monkeypatch(
             module,
             all_gather_object=_all_gather_object,
             gather_object=_gather_object,

@@ -23,7 +23,7 @@ from reftrain.emulator.collectives import by_rank, combine, move, rows, shards, 
 from reftrain.emulator.device import HOST, THREAD, is_wrapper, unseen
 from reftrain.emulator.exchange import Exchange, Plan, Wire
 from reftrain.emulator.refusal import refusing, require
-from reftrain.emulator.tensors import replace
+from reftrain.emulator.tensors import monkeypatch
 
 NCCL_VERSION = (2, 27, 7)
 
@@ -250,6 +250,6 @@ class ProcessGroupNCCL(dist.ProcessGroup):
 
 def install() -> None:
     os.register_at_fork(after_in_child=_Communicator.everyone.clear)  # a worker must not land its parent's collectives
-    replace(distributed_c10d, _NCCL_AVAILABLE=True, ProcessGroupNCCL=ProcessGroupNCCL)
-    replace(dist, ProcessGroupNCCL=ProcessGroupNCCL)
-    replace(torch.cuda.nccl, version=lambda: NCCL_VERSION)
+    monkeypatch(distributed_c10d, _NCCL_AVAILABLE=True, ProcessGroupNCCL=ProcessGroupNCCL)
+    monkeypatch(dist, ProcessGroupNCCL=ProcessGroupNCCL)
+    monkeypatch(torch.cuda.nccl, version=lambda: NCCL_VERSION)

@@ -10,7 +10,7 @@ from torch import UntypedStorage
 from torch.multiprocessing.reductions import reduce_storage
 
 from reftrain.emulator.device import MEMORY, storage_on_gpu
-from reftrain.emulator.tensors import replace
+from reftrain.emulator.tensors import monkeypatch
 
 
 class _CallWhenUnpickled:
@@ -43,5 +43,5 @@ def install(install_in_child: Callable[[], None]) -> None:
             data["emulator"] = _CallWhenUnpickled(install_in_child)
         return data
 
-    replace(spawn, get_preparation_data=prepare_with_emulator)
+    monkeypatch(spawn, get_preparation_data=prepare_with_emulator)
     ForkingPickler.register(UntypedStorage, _reduce_storage)

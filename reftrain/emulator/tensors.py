@@ -172,7 +172,7 @@ class _DeviceFront(type):
         return _Device(*args, **kwargs)
 
 
-def replace(owner: object, **attributes: object) -> None:
+def monkeypatch(owner: object, **attributes: object) -> None:
     for name, value in attributes.items():
         setattr(owner, name, value)
 
@@ -184,8 +184,8 @@ def install() -> None:
     for owner, names in ((torch, _FOLLOWERS), (Tensor, _FOLLOWING_METHODS)):
         for name in names.split():
             setattr(owner, name, _accepting_gpu(getattr(owner, name), follows_argument=True))
-    replace(torch, as_tensor=_as_tensor, device=_DeviceFront("device", (), {"__module__": "torch"}))
-    replace(
+    monkeypatch(torch, as_tensor=_as_tensor, device=_DeviceFront("device", (), {"__module__": "torch"}))
+    monkeypatch(
         Tensor,
         to=_to,
         cuda=_cuda,
@@ -202,6 +202,6 @@ def install() -> None:
         __deepcopy__=_deepcopy,
         _make_wrapper_subclass=staticmethod(_accepting_gpu(Tensor._make_wrapper_subclass, follows_argument=False)),
     )
-    replace(ShardedTensor, device=property(_sharded_device))
-    replace(UntypedStorage, __new__=_new_storage, resize_=_resize)
+    monkeypatch(ShardedTensor, device=property(_sharded_device))
+    monkeypatch(UntypedStorage, __new__=_new_storage, resize_=_resize)
     torch.serialization.register_package(0, _saved_location, _load_onto_gpu)

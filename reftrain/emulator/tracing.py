@@ -11,7 +11,7 @@ from torch import Tensor
 
 from reftrain.emulator import mirror
 from reftrain.emulator.device import GPU, MEMORY, on_gpu
-from reftrain.emulator.tensors import replace
+from reftrain.emulator.tensors import monkeypatch
 from reftrain.probe.hooks import after_import
 
 _cublas_workspaces: dict[bool, Tensor] = {}
@@ -65,6 +65,6 @@ def _see_quantized_tensors(transformer_engine: Any) -> None:
 def install() -> None:
     MEMORY.stop_computing(before_product=cublas_workspace)
     mirror.install()
-    replace(torch, compile=_as_one_kernel)
-    replace(torch._VF, dropout=partial(_dropout, torch._VF.dropout))
+    monkeypatch(torch, compile=_as_one_kernel)
+    monkeypatch(torch._VF, dropout=partial(_dropout, torch._VF.dropout))
     after_import("transformer_engine.pytorch", _see_quantized_tensors)

@@ -15,7 +15,7 @@ import torch
 from torch.distributed.checkpoint import Metadata, filesystem, utils
 
 from reftrain.emulator.device import MEMORY
-from reftrain.emulator.tensors import replace
+from reftrain.emulator.tensors import monkeypatch
 from reftrain.trainer.checkpoint.folders import TRACKER, iteration_folder
 
 _CONTENTS = "contents.pt"
@@ -40,7 +40,7 @@ def _alone(wrapper: Any, initialize: Any, *arguments: object, **options: object)
 
 def install(folder: Path) -> None:
     for name in ("validation", "state_dict_utils", "strategies.fully_parallel"):
-        replace(_module(name), validate_sharding_integrity=_nothing)
+        monkeypatch(_module(name), validate_sharding_integrity=_nothing)
     _keep_what_is_not_a_tensor(folder)
     _write_nothing()
     _read_nothing(folder)
@@ -94,10 +94,10 @@ def _write_nothing() -> None:
         return done
 
     strategies.TorchDistSaveShardedStrategy._get_save_and_finalize_callbacks = stage_only
-    replace(import_module("megatron.training.initialize"), init_persistent_async_worker=_nothing)
-    replace(import_module("megatron.training.checkpointing"), schedule_async_save=_nothing)
-    replace(utils._DistWrapper, __init__=functools.partialmethod(_alone, utils._DistWrapper.__init__))
-    replace(filesystem._FileSystemWriter, write_data=stage_one_by_one, finish=_nothing)
+    monkeypatch(import_module("megatron.training.initialize"), init_persistent_async_worker=_nothing)
+    monkeypatch(import_module("megatron.training.checkpointing"), schedule_async_save=_nothing)
+    monkeypatch(utils._DistWrapper, __init__=functools.partialmethod(_alone, utils._DistWrapper.__init__))
+    monkeypatch(filesystem._FileSystemWriter, write_data=stage_one_by_one, finish=_nothing)
 
 
 def _read_nothing(folder: Path) -> None:
@@ -120,10 +120,10 @@ def _read_nothing(folder: Path) -> None:
     def with_the_peers_objects(own: dict[Any, Any], *arguments: Any, **options: Any) -> dict[Any, Any]:
         return {**contents()[0], **own}
 
-    replace(_module("strategies.fully_parallel"), exchange_loaded_objects_gather_object=with_the_peers_objects)
+    monkeypatch(_module("strategies.fully_parallel"), exchange_loaded_objects_gather_object=with_the_peers_objects)
     # torch and Transformer Engine distrust some pickles, but these are our own.
     os.environ.update(TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1", NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE="1")
-    replace(
+    monkeypatch(
         _module("strategies.torch").TorchDistLoadShardedStrategy,
         load=load,
         load_tensors_metadata=lambda *arguments, **options: contents()[1],

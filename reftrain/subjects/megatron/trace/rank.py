@@ -19,7 +19,7 @@ from torch import Tensor
 
 from reftrain import emulator, load_fix
 from reftrain.emulator.device import unseen
-from reftrain.emulator.tensors import replace
+from reftrain.emulator.tensors import monkeypatch
 from reftrain.files import without_colours
 from reftrain.runner.fork_server import serve
 from reftrain.subjects.megatron.probing import TRAINING
@@ -47,10 +47,10 @@ def _prepare(cache: Path, gpu: str) -> None:
         is_known = name == "share_storage_ext"
         return SimpleNamespace(share_storage=_share_storage) if is_known else build(name, *arguments, **options)
 
-    replace(torch.utils.cpp_extension, load_inline=load_inline)
+    monkeypatch(torch.utils.cpp_extension, load_inline=load_inline)
     import_for_forking(cache)
     # Offloading pins the rank to the cores beside its GPU.
-    replace(import_module("megatron.core.pipeline_parallel.utils"), set_ideal_affinity_for_current_gpu=lambda: None)
+    monkeypatch(import_module("megatron.core.pipeline_parallel.utils"), set_ideal_affinity_for_current_gpu=lambda: None)
 
 
 def _unrecognized(parser: argparse.ArgumentParser, words: list[str]) -> Iterator[str]:
@@ -81,8 +81,8 @@ def _watch_the_parser(unrecognized: list[str], orders: Orders) -> None:
 
     parse_args = argparse.ArgumentParser.parse_args
     if orders.until == "parse":  # pretrain_gpt.py peeks at its flags before it parses them
-        replace(argparse.ArgumentParser, _check_value=lambda *arguments: None)
-    replace(argparse.ArgumentParser, error=refuse, parse_args=parse)
+        monkeypatch(argparse.ArgumentParser, _check_value=lambda *arguments: None)
+    monkeypatch(argparse.ArgumentParser, error=refuse, parse_args=parse)
 
 
 def _describe(error: BaseException) -> str:
