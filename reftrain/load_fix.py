@@ -63,6 +63,8 @@ _EXPECTED = {
     },
 }
 
+_left_out: list[str] = []
+
 
 def install() -> None:
     """Repair Megatron now if it has been imported, and otherwise as soon as it is."""
@@ -110,7 +112,19 @@ def _repair_megatron() -> None:
         try:
             repair(importlib.import_module(f"megatron.core.{module}"))
         except (ImportError, AttributeError) as error:
-            _say(f"left out ({name}): {error}")
+            _leave_out(name, str(error))
+
+
+def left_out() -> list[str]:
+    """For reftrain's own use: each repair that has stayed out in this process so far, and why."""
+    return list(_left_out)
+
+
+def _leave_out(repair: str, why: str) -> None:
+    message = f"left out ({repair}): {why}"
+    if message not in _left_out:
+        _left_out.append(message)
+        _say(message)
 
 
 @functools.cache
@@ -133,12 +147,15 @@ def _fingerprint(*sources: Any) -> str:
 
 def _is_expected(repair: str, what: str, *functions: Any) -> bool:
     try:
-        expected = _fingerprint(*(inspect.unwrap(function).__code__ for function in functions)) in _EXPECTED[repair]
-    except (AttributeError, OSError, SyntaxError):  # not a plain function, or without its source
-        expected = False
-    if not expected:
-        _say(f"left out ({repair}): {what} is not the code that this repair was written for")
-    return expected
+        found = _fingerprint(*(inspect.unwrap(function).__code__ for function in functions))
+    except Exception as error:  # such as a lambda, or a function without its source
+        evidence = f"{type(error).__name__}: {error}"
+    else:
+        if found in _EXPECTED[repair]:
+            return True
+        evidence = f"fingerprint {found}"
+    _leave_out(repair, f"{what} is not the code that this repair was written for ({evidence})")
+    return False
 
 
 def _dequantize_on_the_host(serialization: Any) -> None:
@@ -339,7 +356,7 @@ def _can_keep_its_state(adam: Any) -> bool:
     if not _is_expected(_MOMENTS, f"{kind.__module__}.{kind.__name__}", *methods):
         return False
     if not all(map(_is_plain, _parameters_of(adam.param_groups))):
-        _say(f"left out ({_MOMENTS}): the optimizer's parameters are not plain tensors")
+        _leave_out(_MOMENTS, "the optimizer's parameters are not plain tensors")
         return False
     return True
 
