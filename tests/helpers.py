@@ -13,7 +13,7 @@ from reftrain.subjects.reference.job import read_job
 from reftrain.subjects.scenarios import SCENARIO
 from reftrain.trainer.kernels.base import Backend
 from reftrain.trainer.model.gpt import GPT
-from reftrain.trainer.model.linear import PlainLinear
+from reftrain.trainer.model.layers import PlainLinear
 from reftrain.trainer.model.parameters import parameters
 from reftrain.trainer.parallel.dispatch import ExpertDispatcher
 from reftrain.trainer.parallel.group import Group

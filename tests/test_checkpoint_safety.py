@@ -21,10 +21,9 @@ from reftrain.config.spec import CheckpointSpec
 from reftrain.errors import InputError, RunError
 from reftrain.subjects.reference.start import find_resume, prepare
 from reftrain.subjects.reference.subject import ReferenceRuns
-from reftrain.trainer.checkpoint import folders
+from reftrain.trainer.checkpoint import archive, folders
 from reftrain.trainer.checkpoint import tensors as checkpoint
-from reftrain.trainer.checkpoint.reader import archive
-from reftrain.trainer.checkpoint.reader.regions import Box
+from reftrain.trainer.checkpoint.index import Box
 from reftrain.trainer.checkpoint.resume import tensor_shapes
 from reftrain.trainer.events import Listener
 from reftrain.trainer.state import Piece

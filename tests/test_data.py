@@ -6,8 +6,7 @@ import pytest
 
 from reftrain.cli import main
 from reftrain.errors import InputError
-from reftrain.trainer.data.builtin import builtin_corpus
-from reftrain.trainer.data.indexed import open_corpus, write_corpus
+from reftrain.trainer.data.corpus import builtin_corpus, open_corpus, write_corpus
 from reftrain.trainer.data.samples import Samples, check_parts, split_corpus
 from tests.helpers import job_of, shared
 

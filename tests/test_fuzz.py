@@ -21,7 +21,7 @@ from reftrain.subjects.megatron.launch import read_launch
 from reftrain.subjects.megatron.releases import TRAITS
 from reftrain.subjects.scenarios import SCENARIO
 from reftrain.trainer.data.build import Documents, build
-from reftrain.trainer.data.indexed import open_corpus, write_corpus
+from reftrain.trainer.data.corpus import open_corpus, write_corpus
 from reftrain.trainer.data.samples import Part, Samples, check_parts
 from tests.helpers import DATA, job_of
 from tests.test_launch_files import LOG, MXFP8, YAML

@@ -3,7 +3,7 @@ import os
 import torch
 import torch.distributed as dist
 
-from reftrain.probe.live_bytes import LiveBytesMeter
+from reftrain.probe.meter import LiveBytesMeter
 from reftrain.runner.ranks import run_ranks
 from reftrain.trainer.parallel.group import Group
 

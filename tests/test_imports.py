@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-WITHOUT_TORCH = ["config", "record", "checks", "report", "runner", "cli", "trainer/data", "trainer/checkpoint/reader"]
+WITHOUT_TORCH = ["config", "record", "checks", "report", "runner", "cli", "trainer/data"]
 # A rank on another machine has only what torch brings along.
 NOT_IN_RANKS = ["chardet", "msgspec", "platformdirs", "pynvml", "pytest", "rich", "tensorboard", "tree_sitter", "yaml"]
 
@@ -20,7 +20,8 @@ def import_without(missing, modules):
 def test_reading_planning_judging_and_reporting_load_no_torch():
     paths = [path for folder in WITHOUT_TORCH for path in (ROOT / "reftrain" / folder).rglob("*.py")]
     modules = [".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__") for path in paths]
-    import_without(["torch"], [*modules, "reftrain.plugin", "reftrain.subjects.reference.explain"])
+    others = ["plugin", "subjects.reference.explain", "trainer.checkpoint.manifest"]
+    import_without(["torch"], [*modules, *(f"reftrain.{name}" for name in others)])
 
 
 def test_megatrons_ranks_need_none_of_our_dependencies():

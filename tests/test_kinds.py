@@ -13,7 +13,7 @@ from reftrain.trainer.checkpoint.tensors import Saver
 from reftrain.trainer.kernels.base import Backend
 from reftrain.trainer.loop import Trainer
 from reftrain.trainer.model.gpt import GPT
-from reftrain.trainer.model.head import Head
+from reftrain.trainer.model.layers import Head
 from tests.faults.planting import around, gathers_fp8, planted, quantizable
 
 

@@ -12,8 +12,8 @@ import torch
 from reftrain.checks import memory
 from reftrain.subjects.reference.start import find_resume
 from reftrain.subjects.reference.subject import ReferenceRuns
-from reftrain.trainer.checkpoint.reader.archive import Extent, open_archive
-from reftrain.trainer.checkpoint.reader.regions import Box, read_regions
+from reftrain.trainer.checkpoint.archive import Extent, open_archive
+from reftrain.trainer.checkpoint.index import Box, read_regions
 from tests.helpers import DATA, job_of, shared
 
 STORED = DATA / "megatron-checkpoints"

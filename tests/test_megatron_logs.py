@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reftrain.errors import InputError
-from reftrain.record.series import Series, side_by_side
+from reftrain.record.logged import Series, side_by_side
 from reftrain.subjects.choice import read_run
 from reftrain.subjects.megatron.logs import stdout as log
 from tests.helpers import DATA

@@ -16,7 +16,7 @@ from reftrain.report.results import Results
 from reftrain.report.text import shell_command
 from reftrain.subjects.reference import capacity
 from reftrain.subjects.scenarios import SHIPPED_BASELINES
-from reftrain.trainer.checkpoint import lock
+from reftrain.trainer.checkpoint import folders
 from tests.helpers import reftrain, scenario_spec
 
 SUITE = ["--pyargs", "reftrain.conformance.test_quantizer", "-m", "cpu", "--reftrain-report=out"]
@@ -65,15 +65,15 @@ def test_shipped_baselines_apply_only_where_the_environment_matches(matrix):
 
 
 def test_a_second_run_may_not_save_to_the_same_folder_until_the_first_is_killed(tmp_path, monkeypatch, refusal):
-    monkeypatch.setattr(lock, "_PATIENCE_SECONDS", 0.3)
-    program = f"""import pathlib, time; from reftrain.trainer.checkpoint.lock import saving_alone
+    monkeypatch.setattr(folders, "_PATIENCE_SECONDS", 0.3)
+    program = f"""import pathlib, time; from reftrain.trainer.checkpoint.folders import saving_alone
 with saving_alone(pathlib.Path({str(tmp_path)!r})): print(flush=True); time.sleep(60)"""
     with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as first:
         first.stdout.readline()
         message = refusal("train", "--device", "cpu", "--save", tmp_path)
         first.kill()
     assert "another run is saving there" in message
-    with lock.saving_alone(tmp_path) as notes:
+    with folders.saving_alone(tmp_path) as notes:
         assert notes == []
 
 

@@ -15,7 +15,7 @@ from reftrain.subjects.reference.start import prepare
 from reftrain.subjects.scenarios import SCENARIO
 from reftrain.trainer.checkpoint.folders import TRACKER
 from reftrain.trainer.events import Listener
-from reftrain.trainer.model.head import Head
+from reftrain.trainer.model.layers import Head
 from tests.helpers import job_of
 
 FLAGS = [SCENARIO, "--mock-data", "--device", "cpu", "--ranks", 2, "--expert-model-parallel-size", 2]

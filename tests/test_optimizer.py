@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from reftrain.config.spec import OptimizerSpec
-from reftrain.trainer.kernels.plain import adamw as kernel
+from reftrain.trainer.kernels import plain
 from reftrain.trainer.optimizer import adamw, squared_norm
 
 
@@ -14,8 +14,8 @@ def test_several_steps_match_torch(is_vector):
     theirs = torch.nn.Parameter(torch.randn(8, 4))
     optimizer = torch.optim.AdamW([theirs], lr=0.1, betas=(0.8, 0.9), eps=1e-3, weight_decay=0 if is_vector else 0.2)
     layout = SimpleNamespace(kind=SimpleNamespace(is_vector=is_vector))
-    shard = kernel.Shard(theirs.detach().clone(), *torch.zeros(3, 8, 4))
-    ours = SimpleNamespace(layout=layout, grad_shard=shard.grad, update=lambda update: kernel.adamw(shard, update))
+    shard = plain.Shard(theirs.detach().clone(), *torch.zeros(3, 8, 4))
+    ours = SimpleNamespace(layout=layout, grad_shard=shard.grad, update=lambda update: plain.adamw(shard, update))
     for step, size in enumerate([1.0, 0.01, 5.0, 0.1], 1):  # two are clipped, two are not
         theirs.grad = torch.randn(8, 4) * size
         shard.grad.copy_(theirs.grad)

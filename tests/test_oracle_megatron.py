@@ -8,12 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from reftrain.trainer.data.builtin import builtin_corpus
-from reftrain.trainer.data.indexed import open_corpus, write_corpus
+from reftrain.trainer.data.corpus import builtin_corpus, open_corpus, write_corpus
 from reftrain.trainer.data.samples import Samples, split_corpus
-from reftrain.trainer.kernels.plain.rows import pad_routing
+from reftrain.trainer.kernels.plain import pad_routing
 from reftrain.trainer.model import router
-from reftrain.trainer.schedule import learning_rate
+from reftrain.trainer.optimizer import learning_rate
 from tests.helpers import job_of, scenario_spec
 
 with warnings.catch_warnings(action="ignore"):  # of the GPU libraries that it misses

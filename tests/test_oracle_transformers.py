@@ -5,7 +5,7 @@ import torch
 from transformers import Glm4MoeConfig, Glm4MoeForCausalLM
 
 from reftrain.trainer.data.samples import Samples, split_corpus
-from reftrain.trainer.model import head
+from reftrain.trainer.model import layers
 from reftrain.trainer.model.parameters import parameters
 from tests.first_step import FirstStep, read_first_step
 from tests.helpers import local_model, relative_error, scenario_spec
@@ -104,7 +104,7 @@ def test_logits_and_gradients(flags, padding, monkeypatch):
     hidden, labels = ours(batch[:, :-1]).hidden, batch[:, 1:].flatten()
     logits, loss = glm_backward(theirs, batch)
     assert relative_error(hidden @ ours.weights["head"].tensor.T, logits) < 1e-5
-    monkeypatch.setattr(head, "_LOGITS_AT_ONCE", logits.numel() // 3 + 1)  # three uneven pieces
+    monkeypatch.setattr(layers, "_LOGITS_AT_ONCE", logits.numel() // 3 + 1)  # three uneven pieces
     our_loss, d_hidden = ours.head.loss_and_grad(hidden, labels, 1.0)
     assert our_loss == ours.head.loss(hidden, labels) == pytest.approx(loss.item(), rel=1e-6)
     hidden.backward(d_hidden)

@@ -10,9 +10,8 @@ import torch
 
 from reftrain.probe import digest
 from reftrain.probe.adapter import MXFP8, WeightFormat
-from reftrain.probe.cuda_meter import replay
-from reftrain.probe.live_bytes import LiveBytesMeter
-from reftrain.probe.phases import PhaseMemory
+from reftrain.probe.meter import LiveBytesMeter, replay
+from reftrain.probe.recorder import PhaseMemory
 from reftrain.probe.weights import WeightWatch
 from reftrain.record.model import Phase, PhaseAudit, sketch_error
 from reftrain.trainer.kernels.base import Backend
@@ -205,7 +204,7 @@ def test_pieces_have_the_same_fingerprints_together_as_alone(monkeypatch, elemen
 def test_bytes_are_counted_wherever_something_from_before_the_imports_were_frozen_keeps_them():
     script = """
 from reftrain.probe.host_bytes import freeze_imports, host_bytes
-from reftrain.probe.live_bytes import LiveBytesMeter
+from reftrain.probe.meter import LiveBytesMeter
 cache, nested, constant = {}, (({},),), (bytes(100_000),)
 class Owner: pass
 def function(default={}): pass

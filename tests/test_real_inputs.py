@@ -11,7 +11,7 @@ import pytest
 from reftrain.cli import main
 from reftrain.subjects.megatron.launch import read_launch
 from reftrain.subjects.megatron.logs.stdout import read_log
-from reftrain.trainer.data.indexed import open_corpus
+from reftrain.trainer.data.corpus import open_corpus
 from tests.helpers import DATA, job_of
 
 CASES = DATA / "cases"

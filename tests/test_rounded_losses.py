@@ -8,9 +8,8 @@ from reftrain.checks.losses import largest_difference
 from reftrain.checks.savings import resume_costs_no_memory
 from reftrain.checks.spread import Spread
 from reftrain.config.terms import Step
-from reftrain.record.logged import Logged, Losses
+from reftrain.record.logged import Logged, Losses, Series
 from reftrain.record.model import Phase, Rank
-from reftrain.record.series import Series
 from reftrain.record.stored import read_record
 from tests.helpers import DATA
 

@@ -12,8 +12,7 @@ import torch
 from reftrain.checks import memory
 from reftrain.config.spec import PrecisionSpec
 from reftrain.errors import InputError, RunError
-from reftrain.probe.cuda_meter import CudaMeter
-from reftrain.probe.live_bytes import LiveBytesMeter
+from reftrain.probe.meter import CudaMeter, LiveBytesMeter
 from reftrain.runner.settings import Settings
 from reftrain.subjects.megatron.launch import read_launch
 from reftrain.subjects.reference.adapter import Probing, measuring
@@ -26,12 +25,12 @@ from reftrain.subjects.reference.records import with_expectations
 from reftrain.subjects.reference.scenario import scenario_of
 from reftrain.subjects.reference.training_log import ConsoleLog
 from reftrain.subjects.scenarios import SCENARIO
+from reftrain.trainer import hardware
 from reftrain.trainer import loop as trainer
-from reftrain.trainer.kernels import choice
+from reftrain.trainer.kernels import choice, te
 from reftrain.trainer.kernels.base import Backend
-from reftrain.trainer.kernels.te import library, needs
-from reftrain.trainer.kernels.te.backend import TransformerEngineBackend
-from reftrain.trainer.kernels.te.self_check import checked_library
+from reftrain.trainer.kernels.fused.backend import TransformerEngineBackend
+from reftrain.trainer.kernels.te import checked_library
 from reftrain.trainer.mxfp8 import E4M3, E5M2, Blocks
 from tests.helpers import scenario_spec
 from tests.te_double import RELEASES, STREAMS, WORKSPACE_BYTES, Double
@@ -46,7 +45,7 @@ def install(monkeypatch):
     """Puts a release, or none, where the real one would be."""
 
     def forget():
-        library.load_library.cache_clear()
+        te.load_library.cache_clear()
         checked_library.cache_clear()
 
     def install(release, kind=Double):
@@ -56,13 +55,13 @@ def install(monkeypatch):
             return release
 
         found = SimpleNamespace(version=version, PackageNotFoundError=metadata.PackageNotFoundError)
-        monkeypatch.setattr(needs, "metadata", found)
+        monkeypatch.setattr(hardware, "metadata", found)
         double = kind(release or RELEASES[0])
         for name, module in double.modules().items():
             monkeypatch.setitem(sys.modules, name, module)
         return double
 
-    monkeypatch.setattr(library, "_WORKSPACE_BYTES", WORKSPACE_BYTES)
+    monkeypatch.setattr(te, "_WORKSPACE_BYTES", WORKSPACE_BYTES)
     forget()
     yield install
     forget()
@@ -213,7 +212,7 @@ def test_auto_is_native_wherever_te_is_not_refused(install, plug_in, gpus, relea
     if missing:
         with pytest.raises(InputError, match=missing):
             choice.choose_backend("te", "cuda")
-    assert not library.load_library.cache_info().currsize
+    assert not te.load_library.cache_info().currsize
 
 
 def test_a_run_on_the_cpu_is_never_native(install, plug_in):

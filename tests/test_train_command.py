@@ -22,8 +22,8 @@ from reftrain.subjects.reference.cases import MXFP8
 from reftrain.subjects.reference.event_file import EventFile
 from reftrain.subjects.reference.subject import ReferenceRuns
 from reftrain.subjects.scenarios import SCENARIO
-from reftrain.trainer.data.builtin import builtin_corpus
-from reftrain.trainer.kernels.plain import matmul
+from reftrain.trainer.data.corpus import builtin_corpus
+from reftrain.trainer.kernels import plain
 from reftrain.trainer.parallel import world
 from tests.helpers import reftrain, shared
 
@@ -143,11 +143,11 @@ def test_deterministic_mode_pins_nccls_algorithm(monkeypatch, before, after):
 
 @pytest.mark.parametrize("has_out_dtype", [True, False])
 def test_a_torch_without_addmms_out_dtype_is_never_asked_for_it(monkeypatch, has_out_dtype):
-    monkeypatch.setattr(matmul, "ADDMM_HAS_OUT_DTYPE", has_out_dtype)
+    monkeypatch.setattr(plain, "ADDMM_HAS_OUT_DTYPE", has_out_dtype)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
     monkeypatch.setattr(torch, "addmm", addmm := MagicMock(side_effect=None if has_out_dtype else torch.addmm))
     a, out = torch.full((2, 2), 3, dtype=torch.bfloat16), torch.ones(2, 2)
-    matmul._product(a, a, out, add=True)
+    plain._product(a, a, out, add=True)
     assert any(call.args[3:] == (torch.float32,) for call in addmm.call_args_list) == has_out_dtype
     assert has_out_dtype or out.tolist() == [[19, 19], [19, 19]]
 

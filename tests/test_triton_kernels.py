@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 from reftrain.conformance.twins import CALLS, Inputs
 from reftrain.probe.host_bytes import host_bytes
-from reftrain.probe.live_bytes import LiveBytesMeter
+from reftrain.probe.meter import LiveBytesMeter
 from reftrain.trainer.kernels.fused import adamw, layers, matmul, quantizer, rows, swiglu
 from reftrain.trainer.kernels.fused.backend import TritonBackend
 from reftrain.trainer.mxfp8 import E4M3, E5M2

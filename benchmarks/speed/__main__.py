@@ -25,7 +25,7 @@ from reftrain.config.flags import without
 from reftrain.config.spec import Spec
 from reftrain.subjects.reference.job import read_job
 from reftrain.subjects.scenarios import GB200
-from reftrain.trainer.data.indexed import write_corpus
+from reftrain.trainer.data.corpus import write_corpus
 
 # What one of the GB200 job's four ranks does.
 SLICE = [

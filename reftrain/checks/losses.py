@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from itertools import product
 
 from reftrain.checks.verdict import MOST_LISTED, Verdict, rule
-from reftrain.record.logged import Losses
+from reftrain.record.logged import Losses, side_by_side
 from reftrain.record.model import Record
-from reftrain.record.series import side_by_side
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ from reftrain.checks.memory import (
 )
 from reftrain.checks.spread import NO_REPEAT, Spread
 from reftrain.checks.verdict import MOST_LISTED, Problem, Problems, Verdict, failed_if, in_mib, rule
+from reftrain.record.logged import last_in_common
 from reftrain.record.model import Phase, Rank, Record
-from reftrain.record.series import last_in_common
 
 PEAK_SHARE_OF_SAVING = 0.95
 # Megatron's formulas know none of its libraries' caches, so only a gross shortfall is a failure.

@@ -9,7 +9,7 @@ from reftrain.runner import ranks
 from reftrain.subjects.reference.job import Job, under_torchrun
 from reftrain.subjects.reference.sigterm import SaveOnSigterm, relaying_sigterm
 from reftrain.subjects.reference.start import Prepared, prepare
-from reftrain.trainer.checkpoint.lock import saving_alone
+from reftrain.trainer.checkpoint.folders import saving_alone
 from reftrain.trainer.events import Listener
 
 

@@ -21,7 +21,7 @@ from reftrain.conformance.trials import Batch
 from reftrain.emulator import kernels
 from reftrain.runner.settings import Tier
 from reftrain.subjects.reference.subject import Reference
-from reftrain.trainer.kernels.te.needs import missing_library
+from reftrain.trainer.hardware import missing_library
 
 pytestmark = pytest.mark.gpu
 CHECK = "Codec"

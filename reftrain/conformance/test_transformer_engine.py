@@ -12,16 +12,14 @@ from torch import Tensor
 from reftrain.conformance.mxfp8_oracle import wide_range
 from reftrain.conformance.trials import Batch
 from reftrain.errors import InputError, RunError
-from reftrain.probe.cuda_meter import CudaMeter
+from reftrain.probe.meter import CudaMeter
 from reftrain.runner.settings import Tier
 from reftrain.subjects.reference.subject import Reference
+from reftrain.trainer.hardware import BLACKWELL, missing_library
+from reftrain.trainer.kernels import te
 from reftrain.trainer.kernels.base import Backend
 from reftrain.trainer.kernels.choice import choose_backend
-from reftrain.trainer.kernels.te import products
-from reftrain.trainer.kernels.te.library import Library, load_library
-from reftrain.trainer.kernels.te.needs import BLACKWELL, missing_library
-from reftrain.trainer.kernels.te.operands import Padded, split_padded
-from reftrain.trainer.kernels.te.self_check import checked_library, trials
+from reftrain.trainer.kernels.te import Library, Padded, checked_library, load_library, split_padded, trials
 from reftrain.trainer.mxfp8 import E4M3, E5M2, Blocks, Element, Quantized
 
 pytestmark = pytest.mark.gpu
@@ -121,9 +119,9 @@ def layouts_and_accumulation_in_bf16(sizes: list[int], library: Library, device:
     experts = list(zip(on_cpu[0].split(sizes), on_cpu[1].split(OUT), on_cpu[2].split(sizes), strict=True))
     start = torch.randint(2**15, (stacked, IN), generator=random).float()
     dw = torch.full_like(start, torch.nan, device=device)
-    products.weight_grad(library, dy, x, sizes, dw, add=False)
-    products.weight_grad(library, dy, x, sizes, dw.add_(start.to(device)), add=True)
-    found = {"y": products.forward(library, x, w, sizes), "dx": products.input_grad(library, dy, w, sizes), "dw": dw}
+    te.weight_grad(library, dy, x, sizes, dw, add=False)
+    te.weight_grad(library, dy, x, sizes, dw.add_(start.to(device)), add=True)
+    found = {"y": te.forward(library, x, w, sizes), "dx": te.input_grad(library, dy, w, sizes), "dw": dw}
     due = {
         "y": torch.cat([rows @ matrix.T for rows, matrix, _ in experts]).bfloat16(),
         "dx": torch.cat([grads @ matrix for _, matrix, grads in experts]).bfloat16(),
@@ -136,11 +134,11 @@ def it_keeps_only_workspaces_that_the_meter_can_free(library: Library, device: s
     meter, x = CudaMeter(history=False), torch.ones(64, 64, dtype=torch.bfloat16, device=device)
     meter.release_workspaces()
     rest = meter.current()
-    products.forward(library, x, x, [64])
-    products.forward(library, x[:0], x, [0, 0])
+    te.forward(library, x, x, [64])
+    te.forward(library, x[:0], x, [0, 0])
     kept = meter.current() - rest
-    products.forward(library, x, x, [32, 32])
-    products.weight_grad(library, x, x, [64], x.float(), add=True)
+    te.forward(library, x, x, [32, 32])
+    te.weight_grad(library, x, x, [64], x.float(), add=True)
     assert meter.current() - rest == kept > 0
     assert meter.release_workspaces() == kept
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from reftrain.trainer.kernels.base import Backend
-from reftrain.trainer.kernels.plain.adamw import Shard, Update
-from reftrain.trainer.model.ops import rope_angles
+from reftrain.trainer.kernels.plain import Shard, Update
+from reftrain.trainer.model.layers import rope_angles
 from reftrain.trainer.mxfp8 import E4M3, E5M2, Blocks, Quantized
 
 UPDATE = Update(shrink=0.5, mean_rate=0.1, square_rate=0.05, spread_correction=0.4, eps=1e-3, keep=0.99, step_size=0.1)

@@ -15,8 +15,7 @@ import torch
 import torch.utils.cpp_extension
 
 from reftrain.emulator import nccl
-from reftrain.emulator.device import GPU, MEMORY
-from reftrain.emulator.generator import GENERATOR
+from reftrain.emulator.device import GENERATOR, GPU, MEMORY
 from reftrain.emulator.gpus import Properties
 from reftrain.emulator.refusal import refuse, refusing
 from reftrain.emulator.tensors import monkeypatch

@@ -19,7 +19,7 @@ from reftrain.emulator.device import MEMORY
 from reftrain.emulator.kernels import (
     APEX_WEIGHT_GRADIENT,
     TRANSFORMER_ENGINE,
-    flash_attention,
+    attention,
     launch_triton,
     outputs_only,
 )
@@ -82,7 +82,7 @@ class _FlashAttentionsRecord(metadata.Distribution):
     """Transformer Engine asks the record of its installation whether FlashAttention is there."""
 
     def read_text(self, filename: str) -> str | None:
-        return f"Name: flash-attn\nVersion: {flash_attention.VERSION}\n" if filename == "METADATA" else None
+        return f"Name: flash-attn\nVersion: {attention.FLASH_VERSION}\n" if filename == "METADATA" else None
 
     def locate_file(self, path: Any) -> Any:
         return Path(path)
@@ -105,7 +105,7 @@ def _add_what_only_traces_have() -> None:
     )
     sys.meta_path.insert(0, _FlashAttentionsRecord())
     for name in ("flash_attn", "flash_attn.flash_attn_interface", "flash_attn_2_cuda"):
-        _add_module(name, flash_attention.INTERFACE)
+        _add_module(name, attention.FLASH_INTERFACE)
         for unused in ("_flash_attn_varlen_forward", "_flash_attn_varlen_backward"):
             setattr(sys.modules[name], unused, refusing(f"{name}.{unused}"))
 

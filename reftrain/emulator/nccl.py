@@ -19,9 +19,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d
 
-from reftrain.emulator.collectives import by_rank, combine, move, rows, shards, to_everyone
+from reftrain.emulator.collectives import Exchange, Plan, Wire, by_rank, combine, move, rows, shards, to_everyone
 from reftrain.emulator.device import HOST, THREAD, is_wrapper, unseen
-from reftrain.emulator.exchange import Exchange, Plan, Wire
 from reftrain.emulator.refusal import refusing, require
 from reftrain.emulator.tensors import monkeypatch
 

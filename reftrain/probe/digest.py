@@ -22,7 +22,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from reftrain.trainer.kernels.plain.operator import row_sections
+from reftrain.trainer.kernels.plain import row_sections
 
 _ELEMENTS_AT_ONCE = 1 << 22
 _PROJECTIONS = 8

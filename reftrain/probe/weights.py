@@ -14,7 +14,7 @@ from reftrain.probe.adapter import Adapter, Recipe
 from reftrain.probe.digest import Fingerprint, Rows, Shard, Share, combine, fingerprints, share_of
 from reftrain.probe.meter import Meter
 from reftrain.record.model import PhaseAudit, sketch_error
-from reftrain.trainer.kernels.plain.operator import row_sections
+from reftrain.trainer.kernels.plain import row_sections
 from reftrain.trainer.mxfp8 import Blocks
 
 _ELEMENTS_AT_ONCE = 1 << 24

@@ -7,8 +7,7 @@ from typing import Any, Literal, Self, get_args
 
 from reftrain.config.terms import Evaluation, Owner, PhaseName, Step
 from reftrain.record.expected import Expected
-from reftrain.record.logged import Logged, Losses, Peaks
-from reftrain.record.series import Series
+from reftrain.record.logged import Logged, Losses, Peaks, Series
 
 # What rules can ask for.
 Part = Literal[

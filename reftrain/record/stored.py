@@ -8,8 +8,8 @@ from typing import Any, get_args
 from reftrain.config.terms import Owner
 from reftrain.errors import InputError
 from reftrain.files import read_as, read_json_object, write_text
+from reftrain.record.logged import Series
 from reftrain.record.model import Record
-from reftrain.record.series import Series
 
 FORMAT = 1
 

@@ -12,7 +12,7 @@ from typing import Protocol
 from reftrain.errors import InputError, RunError
 from reftrain.runner.postmortem import how_it_ended, log_ending
 from reftrain.runner.ranks import rank_environment
-from reftrain.trainer.parallel.shared_gpu import shared_gpu_variables
+from reftrain.trainer.hardware import shared_gpu_variables
 
 # A launcher needs time to stop its own workers, which are out of our reach.
 _GRACE_SECONDS = 30

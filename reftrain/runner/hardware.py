@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 from reftrain.runner.leases import visible_gpus
-from reftrain.trainer.kernels.te.needs import BLACKWELL
+from reftrain.trainer.hardware import BLACKWELL
 
 
 def missing_hardware(tier: str, *, rehearsal: bool) -> str | None:

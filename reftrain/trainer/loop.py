@@ -19,14 +19,13 @@ from reftrain.trainer.data.samples import Samples, split_corpus
 from reftrain.trainer.events import Listener
 from reftrain.trainer.kernels.choice import choose_backend
 from reftrain.trainer.model.gpt import GPT, Output
-from reftrain.trainer.model.linear import PlainLinear
+from reftrain.trainer.model.layers import PlainLinear
 from reftrain.trainer.model.mxfp8_linear import MXFP8Linear
 from reftrain.trainer.model.router import update_bias
 from reftrain.trainer.mxfp8 import E4M3, E5M2
 from reftrain.trainer.parallel.buckets import build_buckets, weights_of
 from reftrain.trainer.parallel.dispatch import ExpertDispatcher
 from reftrain.trainer.parallel.world import World
-from reftrain.trainer.schedule import learning_rate
 from reftrain.trainer.state import Piece, state_pieces
 
 
@@ -182,7 +181,7 @@ class Trainer:
                 f"iteration {progress.iteration + 1}: the loss is {lm_loss} and the gradient norm {grad_norm}; "
                 "stopped before the update"
             )
-        rate = learning_rate(self.schedule, progress.scheduled_samples)
+        rate = optimizer.learning_rate(self.schedule, progress.scheduled_samples)
         progress.iteration += 1
         progress.optimizer_steps += 1
         progress.consumed_samples += spec.data.global_batch
@@ -201,7 +200,7 @@ class Trainer:
             lm_loss=lm_loss,
             balance_loss=balance_loss if moe and moe.balance != "none" else None,
             grad_norm=grad_norm,
-            learning_rate=learning_rate(self.schedule, progress.scheduled_samples),
+            learning_rate=optimizer.learning_rate(self.schedule, progress.scheduled_samples),
         )
 
     def _accumulate(self, batch: Tensor, share: float, totals: Tensor, counts: Tensor | None) -> None:

@@ -1,4 +1,4 @@
-"""Clipping and AdamW on one rank's shards."""
+"""The learning rate, clipping and AdamW on one rank's shards."""
 
 import math
 from collections.abc import Sequence
@@ -6,9 +6,25 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from reftrain.config.spec import OptimizerSpec
-from reftrain.trainer.kernels.plain.adamw import Update
+from reftrain.config.spec import OptimizerSpec, ScheduleSpec
+from reftrain.trainer.kernels.plain import Update
 from reftrain.trainer.parallel.buckets import Bucket
+
+
+def learning_rate(schedule: ScheduleSpec, samples: int) -> float:
+    """Megatron's schedule, as a function of the samples consumed so far."""
+    warmup = schedule.warmup_samples
+    if warmup and samples <= warmup:
+        return schedule.warmup_init + (schedule.lr - schedule.warmup_init) * samples / warmup
+    if schedule.style == "constant":
+        return schedule.lr
+    if samples > schedule.decay_samples:
+        return schedule.min_lr
+    if schedule.style == "inverse-square-root":
+        return max(schedule.min_lr, schedule.lr * math.sqrt(max(warmup, 1) / max(samples, 1)))
+    done = (samples - warmup) / (schedule.decay_samples - warmup)
+    left = 1 - done if schedule.style == "linear" else 0.5 * (math.cos(math.pi * done) + 1)
+    return schedule.min_lr + left * (schedule.lr - schedule.min_lr)
 
 
 def squared_norm(buckets: Sequence[Bucket]) -> Tensor:

@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import torch
 
-from reftrain.trainer.kernels.plain import quantizer
+from reftrain.trainer.kernels import plain
 from reftrain.trainer.loop import Trainer
 from reftrain.trainer.model.gpt import GPT
-from reftrain.trainer.model.linear import PlainLinear
+from reftrain.trainer.model.layers import PlainLinear
 from reftrain.trainer.mxfp8 import E4M3
 from reftrain.trainer.parallel.buckets import Bucket
 from reftrain.trainer.parallel.gather import CachedGather, PlainGather
@@ -54,7 +54,7 @@ def experts_cache_is_never_refreshed():
 @fault(18, "TransformerEngine 3262", "codec-vectors-scratch-on")
 def scales_expand_by_a_shift():
     """Scale bytes 0 and 255 are expanded by a shift, giving zero and infinity."""
-    quantizer._power_of_two = lambda scales: (scales.int() << 23).view(torch.float32)
+    plain._power_of_two = lambda scales: (scales.int() << 23).view(torch.float32)
 
 
 @fault(19, "torchtitan 3199", "active-features-scratch-on")

@@ -7,7 +7,7 @@ from reftrain.trainer import optimizer
 from reftrain.trainer.checkpoint import tensors as checkpoint
 from reftrain.trainer.data.samples import Samples, split_corpus
 from reftrain.trainer.loop import Trainer
-from reftrain.trainer.schedule import learning_rate
+from reftrain.trainer.optimizer import learning_rate
 from tests.faults.planting import around, fault
 
 

@@ -11,13 +11,10 @@ from reftrain.emulator.device import MEMORY
 from reftrain.emulator.kernels import (
     attention,
     gemm,
-    norms,
+    layers,
     optimizer,
     permutation,
     quantization,
-    rope,
-    softmax,
-    swiglu,
 )
 from reftrain.emulator.kernels.base import Launch, run_twin
 from reftrain.emulator.refusal import require
@@ -33,10 +30,10 @@ TRANSFORMER_ENGINE: dict[str, Callable[..., Any]] = _by_name(
     attention.get_fused_attn_backend,
     gemm.generic_gemm,
     gemm.te_general_grouped_gemm,
-    norms.layernorm_bwd,
-    norms.layernorm_fwd,
-    norms.rmsnorm_bwd,
-    norms.rmsnorm_fwd,
+    layers.layernorm_bwd,
+    layers.layernorm_fwd,
+    layers.rmsnorm_bwd,
+    layers.rmsnorm_fwd,
     optimizer.multi_tensor_adam,
     optimizer.multi_tensor_adam_param_remainder,
     optimizer.multi_tensor_l2norm,
@@ -49,10 +46,10 @@ TRANSFORMER_ENGINE: dict[str, Callable[..., Any]] = _by_name(
     quantization.dequantize,
     quantization.quantize,
     quantization.split_quantize,
-    rope.fused_rope_backward,
-    rope.fused_rope_forward,
-    softmax.scaled_masked_softmax_backward,
-    softmax.scaled_masked_softmax_forward,
+    layers.fused_rope_backward,
+    layers.fused_rope_forward,
+    attention.scaled_masked_softmax_backward,
+    attention.scaled_masked_softmax_forward,
 ) | {
     "get_cublasLt_version": lambda: 130000,
     "get_cudnn_version": lambda: 91200,
@@ -62,7 +59,7 @@ TRANSFORMER_ENGINE: dict[str, Callable[..., Any]] = _by_name(
 APEX_WEIGHT_GRADIENT = _by_name(gemm.wgrad_gemm_accum_fp16, gemm.wgrad_gemm_accum_fp32)
 
 # By the last part of the kernel's module, and its name.
-TRITON: dict[str, Callable[[Launch], None]] = {**permutation.TWINS, **swiglu.TWINS}
+TRITON: dict[str, Callable[[Launch], None]] = {**permutation.TWINS, **layers.TWINS}
 # A trace runs this one, because it decides how many rows each expert gets.
 _ROUTING_PADDING = "fused_pad_routing_map._pad_routing_map_kernel"
 

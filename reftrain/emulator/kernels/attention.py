@@ -1,4 +1,4 @@
-"""cuDNN's fused attention in bf16 and fp16, for batches of sequences of one length."""
+"""Attention: cuDNN's fused kernels in bf16 and fp16 for sequences of one length, and the two other kinds."""
 
 import math
 from collections.abc import Sequence
@@ -208,3 +208,78 @@ def get_fused_attn_backend(*question: Any) -> Any:
     dtype = question[0].qkv_dtype if in_one_object else question[1]
     backend = backends.NVTE_No_Backend if dtype.name == "kFloat32" else backends.NVTE_F16_arbitrary_seqlen
     return (backend, "") if in_one_object else backend
+
+
+# FlashAttention 2, for traces only. Tensors are [batch, sequence, heads, width].
+
+FLASH_VERSION = "2.7.4"
+
+
+def _flash_attn_forward(q: Tensor, k: Tensor, v: Tensor, *args: object, **kwargs: object) -> tuple[Any, ...]:
+    batch, length, heads, _ = q.shape
+    log_sums = q.new_empty((batch, heads, length), dtype=torch.float32)
+    return q.new_empty(q.shape), log_sums, None, q.new_empty(2, dtype=torch.int64)
+
+
+def _flash_attn_backward(gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, *args: object, **kwargs: object) -> None:
+    backward_workspace(q, k, v)
+
+
+class _FlashAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        out, log_sums, _, random_state = _flash_attn_forward(q, k, v)
+        context.save_for_backward(q, k, v, out, log_sums, random_state)
+        return out.view(out.shape)  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        inputs = context.saved_tensors[:3]
+        results = tuple(map(torch.empty_like, inputs))
+        _flash_attn_backward(gradient, *inputs)
+        return results
+
+
+def flash_attn_func(q: Tensor, k: Tensor, v: Tensor, *args: object, **kwargs: object) -> Any:
+    return _FlashAttention.apply(q, k, v)
+
+
+FLASH_INTERFACE = {
+    function.__name__: function for function in (flash_attn_func, _flash_attn_forward, _flash_attn_backward)
+}
+
+
+# The softmax of unfused attention. Old releases fall back to it on Blackwell in deterministic mode.
+
+_MASKED = -10000.0  # the real kernel's value for a masked score
+
+
+@kernel
+def _softmax(scores: Tensor, mask: Tensor, scale: float, out: Tensor) -> None:
+    masked = (scores.double() * scale).masked_fill(mask, _MASKED)
+    attends_to_something = masked.amax(-1, keepdim=True) != _MASKED
+    out.copy_(masked.softmax(-1) * attends_to_something)
+
+
+@kernel
+def _softmax_gradient(gradient: Tensor, probabilities: Tensor, scale: float) -> None:
+    weighted = gradient.double() * probabilities.double()
+    gradient.copy_(scale * (weighted - probabilities.double() * weighted.sum(-1, keepdim=True)))
+
+
+def scaled_masked_softmax_forward(scores: Tensor, mask: Tensor, scale: float | Tensor) -> Tensor:
+    require(scores.dim() == mask.dim() == 4, "a masked softmax of other than four dimensions")
+    require(
+        scores.element_size() == 2 and mask.dtype == torch.bool, f"a masked softmax of {scores.dtype}, {mask.dtype}"
+    )
+    scores = scores.contiguous()
+    probabilities = torch.empty_like(scores)
+    _softmax(scores, mask.contiguous(), float(scale), probabilities)
+    return probabilities
+
+
+def scaled_masked_softmax_backward(gradient: Tensor, probabilities: Tensor, scale: float | Tensor) -> Tensor:
+    """It overwrites the gradient that it is given, as the real kernel does."""
+    gradient = gradient.contiguous()
+    _softmax_gradient(gradient, probabilities.contiguous(), float(scale))
+    return gradient

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from reftrain.emulator.kernels.base import as_matrix, float_type, kernel
-from reftrain.emulator.kernels.operands import Operand, is_quantized, operand
-from reftrain.emulator.kernels.quantization import quantize, sum_rows
+from reftrain.emulator.kernels.quantization import Operand, is_quantized, operand, quantize, sum_rows
 from reftrain.emulator.refusal import require
 
 

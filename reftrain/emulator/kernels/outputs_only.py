@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reftrain.emulator.kernels.operands import create, operand
+from reftrain.emulator.kernels.quantization import create, operand
 
 StandIns = dict[str, Callable[..., Any]]
 

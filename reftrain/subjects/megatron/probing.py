@@ -14,8 +14,7 @@ import torch
 from reftrain.config.spec import spec_from_dict
 from reftrain.config.terms import Evaluation, PhaseName, Step
 from reftrain.probe.meter import Meter
-from reftrain.probe.phases import PhaseMemory
-from reftrain.probe.recorder import Probe, environment_of
+from reftrain.probe.recorder import PhaseMemory, Probe, environment_of
 from reftrain.record.model import PROBED_PARTS, Part
 from reftrain.record.stored import write_record
 from reftrain.subjects.megatron.adapter import MegatronAdapter

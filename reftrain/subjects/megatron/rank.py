@@ -20,7 +20,7 @@ from reftrain import emulator, load_fix
 from reftrain.probe.hooks import after_import
 from reftrain.probe.host_bytes import freeze_imports
 from reftrain.probe.meter import Meter
-from reftrain.probe.phases import meter_for
+from reftrain.probe.recorder import meter_for
 from reftrain.runner.fork_server import serve
 from reftrain.subjects.megatron import repairs
 from reftrain.subjects.megatron.orders import Orders

@@ -41,8 +41,7 @@ from reftrain.subjects.megatron.records import with_expectations
 from reftrain.subjects.megatron.releases import release_of, series
 from reftrain.subjects.megatron.sources import OUR_ENTRY_SCRIPT, megatron_source, python_path, transformer_engine_source
 from reftrain.trainer.checkpoint.folders import iteration_folder
-from reftrain.trainer.data.builtin import builtin_corpus
-from reftrain.trainer.data.indexed import write_corpus
+from reftrain.trainer.data.corpus import builtin_corpus, write_corpus
 
 STOCK = Path(__file__).with_name("stock.toml")
 _PACKAGE = Path(reftrain.__file__).parent

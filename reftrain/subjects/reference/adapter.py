@@ -15,12 +15,11 @@ from reftrain.config.spec import Spec
 from reftrain.config.terms import Evaluation, Owner, PhaseName, Step
 from reftrain.probe.adapter import MXFP8, WeightFormat
 from reftrain.probe.digest import Rows, Shard, fingerprints
-from reftrain.probe.phases import PhaseMemory, meter_for
-from reftrain.probe.recorder import Probe, environment_of
+from reftrain.probe.recorder import PhaseMemory, Probe, environment_of, meter_for
 from reftrain.record.model import Record
 from reftrain.trainer.events import Listener
+from reftrain.trainer.hardware import installed_release
 from reftrain.trainer.kernels.choice import check_backend
-from reftrain.trainer.kernels.te.needs import installed_release
 from reftrain.trainer.loop import Trainer
 from reftrain.trainer.model.parameters import largest_parameter_bytes, parameters
 from reftrain.trainer.parallel.buckets import BucketWeight

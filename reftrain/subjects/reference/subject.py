@@ -26,8 +26,7 @@ from reftrain.subjects.reference.records import with_expectations
 from reftrain.subjects.reference.scenario import scenario_of
 from reftrain.subjects.reference.start import prepare
 from reftrain.subjects.scenarios import SCENARIO
-from reftrain.trainer.data.builtin import builtin_corpus
-from reftrain.trainer.data.indexed import write_corpus
+from reftrain.trainer.data.corpus import builtin_corpus, write_corpus
 
 if TYPE_CHECKING:
     from reftrain.trainer.events import Listener

@@ -11,7 +11,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from reftrain.config.spec import Spec
 from reftrain.config.terms import Evaluation, PhaseName, Step
-from reftrain.probe.phases import PhaseMemory
+from reftrain.probe.recorder import PhaseMemory
 from reftrain.trainer.events import Listener
 from reftrain.trainer.kernels.choice import fallback_note
 from reftrain.trainer.loop import Trainer

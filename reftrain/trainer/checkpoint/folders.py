@@ -6,9 +6,14 @@ iter_N.replaced    the earlier iter_N while a new one takes its name; read only 
 """
 
 import errno
+import fcntl
 import os
 import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 from reftrain.config.spec import CheckpointSpec
 from reftrain.errors import InputError
@@ -16,7 +21,9 @@ from reftrain.files import read_text, write_text
 
 TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"  # Megatron's name for weights that no run continues
+LOCK = ".reftrain.lock"
 _ITERATIONS = "iter_" + "[0-9]" * 7
+_PATIENCE_SECONDS = 3  # for a run that has been killed, and is not quite gone
 
 
 def iteration_folder(root: Path, iteration: int) -> Path:
@@ -91,3 +98,30 @@ def _sync(folder: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def saving_alone(root: Path) -> Iterator[list[str]]:
+    """Two runs that save into one folder would mix their files into one checkpoint. Gives notes.
+
+    The kernel drops the lock when its process dies, so a killed run never blocks its restart.
+    """
+    try:
+        file = (root / LOCK).open("a")
+    except OSError as error:
+        raise InputError(f"--save: cannot open {root / LOCK}: {error.strerror}") from error
+    with file:
+        yield _lock(file, root)
+
+
+def _lock(file: IO[str], root: Path) -> list[str]:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return []
+        except BlockingIOError:
+            time.sleep(0.1)
+        except OSError as error:  # Lustre, for one, may be mounted without locks
+            return [f"{root} cannot be locked ({error.strerror}), so see to it that no other run saves there"]
+    raise InputError(f"--save {root}: another run is saving there. Stop it, or choose another folder")

@@ -9,9 +9,9 @@ from typing import Any
 from reftrain.config.spec import ScheduleSpec, Spec
 from reftrain.errors import InputError
 from reftrain.files import read_json_object, write_text
+from reftrain.trainer.checkpoint.archive import MISMATCH
 from reftrain.trainer.checkpoint.folders import TRACKER, checkpoint_folders
-from reftrain.trainer.checkpoint.reader.archive import MISMATCH
-from reftrain.trainer.checkpoint.reader.index import INDEX, read_index
+from reftrain.trainer.checkpoint.index import INDEX, read_index
 from reftrain.trainer.checkpoint.resume import (
     Progress,
     Resume,

@@ -8,7 +8,7 @@ from typing import Any
 from reftrain.config.spec import ModelSpec, ScheduleSpec, Spec
 from reftrain.errors import InputError
 from reftrain.trainer.checkpoint.folders import RELEASE
-from reftrain.trainer.checkpoint.reader.regions import Chunk
+from reftrain.trainer.checkpoint.index import Chunk
 from reftrain.trainer.model.parameters import parameters
 
 

@@ -29,8 +29,8 @@ from torch.distributed.checkpoint.storage import WriteResult
 from reftrain.config.spec import ScheduleSpec, Spec
 from reftrain.errors import InputError, RunError
 from reftrain.trainer.checkpoint.folders import iteration_folder, publish, tidy
+from reftrain.trainer.checkpoint.index import Box, Chunk, read_regions
 from reftrain.trainer.checkpoint.manifest import write_manifest
-from reftrain.trainer.checkpoint.reader.regions import Box, Chunk, read_regions
 from reftrain.trainer.checkpoint.resume import Progress
 from reftrain.trainer.parallel.group import Group
 from reftrain.trainer.state import Piece

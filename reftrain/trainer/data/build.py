@@ -12,7 +12,7 @@ import numpy as np
 from reftrain.config.tokenizer import Tokenizer
 from reftrain.errors import InputError
 from reftrain.files import LONGEST_TEXT, read_lines, too_long
-from reftrain.trainer.data.indexed import Corpus, Tokens, write_corpus
+from reftrain.trainer.data.corpus import Corpus, Tokens, write_corpus
 
 _SMALLER = "--document paragraph or --document line cuts a text file into smaller ones"
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")

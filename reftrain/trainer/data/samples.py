@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 
 from reftrain.config.spec import Spec
 from reftrain.errors import InputError
-from reftrain.trainer.data.builtin import builtin_corpus
-from reftrain.trainer.data.indexed import Corpus, open_corpus
+from reftrain.trainer.data.corpus import Corpus, builtin_corpus, open_corpus
 
 # A schedule written for a real corpus would need gigabytes of order for the built-in one, so that repeats.
 _BUILTIN_PERIOD = 2**20

@@ -4,33 +4,67 @@ Kernels take contiguous tensors and write into their last arguments. In a produc
 the activations each stacked matrix of the weight takes; dense is the one-matrix case.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from reftrain.trainer.kernels.plain import adamw, layers, matmul, quantizer, rows, swiglu
+from reftrain.trainer.kernels import plain
 from reftrain.trainer.mxfp8 import E4M3, E5M2, Blocks, Element, Quantized
+
+
+class Sizes(Sequence[int]):
+    """How many rows each expert has. Some kernels read that on the device, and others need it on the host.
+
+    `fetch` is called only when the host first asks for a size, because it may wait for the device.
+    """
+
+    def __init__(self, experts: int, fetch: Callable[[], Sequence[int]], ends: Tensor | None = None) -> None:
+        self._experts, self._fetch, self.ends = experts, fetch, ends
+
+    @cached_property
+    def _on_host(self) -> Sequence[int]:
+        return self._fetch()
+
+    def __len__(self) -> int:
+        return self._experts
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._on_host[index]
+
+
+def row_ends(sizes: Sequence[int], device: torch.device) -> Tensor:
+    """The running sum, in int32. A `Sizes` keeps it, so that a layer's six products share one copy."""
+    if isinstance(sizes, Sizes) and sizes.ends is not None:
+        return sizes.ends
+    ends = torch.tensor([*accumulate(sizes)], dtype=torch.int32, pin_memory=device.type == "cuda")
+    ends = ends.to(device, non_blocking=True)
+    if isinstance(sizes, Sizes):
+        sizes.ends = ends
+    return ends
 
 
 class Backend:
     name = "torch"
     mxfp8 = "emulated"
 
-    quantize_kernel = staticmethod(quantizer.quantize)
-    dequantize_kernel = staticmethod(quantizer.dequantize)
-    rms_norm = staticmethod(layers.rms_norm)
-    rms_norm_grad = staticmethod(layers.rms_norm_grad)
-    rope = staticmethod(layers.rope)
-    mxfp8_swiglu_kernel = staticmethod(swiglu.mxfp8_swiglu)
-    mxfp8_swiglu_grad_kernel = staticmethod(swiglu.mxfp8_swiglu_grad)
-    swiglu_grad = staticmethod(swiglu.swiglu_grad)
-    swiglu = staticmethod(swiglu.swiglu)
-    cross_entropy = staticmethod(layers.cross_entropy)
-    cross_entropy_grad = staticmethod(layers.cross_entropy_grad)
-    take_rows = staticmethod(rows.take_rows)
-    sum_rows = staticmethod(rows.sum_rows)
-    sort_choices = staticmethod(rows.sort_choices)
+    quantize_kernel = staticmethod(plain.quantize)
+    dequantize_kernel = staticmethod(plain.dequantize)
+    rms_norm = staticmethod(plain.rms_norm)
+    rms_norm_grad = staticmethod(plain.rms_norm_grad)
+    rope = staticmethod(plain.rope)
+    mxfp8_swiglu_kernel = staticmethod(plain.mxfp8_swiglu)
+    mxfp8_swiglu_grad_kernel = staticmethod(plain.mxfp8_swiglu_grad)
+    swiglu_grad = staticmethod(plain.swiglu_grad)
+    swiglu = staticmethod(plain.swiglu)
+    cross_entropy = staticmethod(plain.cross_entropy)
+    cross_entropy_grad = staticmethod(plain.cross_entropy_grad)
+    take_rows = staticmethod(plain.take_rows)
+    sum_rows = staticmethod(plain.sum_rows)
+    sort_choices = staticmethod(plain.sort_choices)
 
     def quantize_into(self, x: Tensor, out: Quantized) -> None:
         """fp32 input is rounded to bf16 first, so a master and its bf16 weight give the same bytes."""
@@ -89,30 +123,30 @@ class Backend:
         else:
             weights.copy_(master)
 
-    def adamw(self, shard: adamw.Shard, update: adamw.Update, weights: Tensor | Quantized | None) -> None:
+    def adamw(self, shard: plain.Shard, update: plain.Update, weights: Tensor | Quantized | None) -> None:
         """Uses up the gradients, and casts the new masters into `weights`.
 
         Those may be staged in the gradients' own buffer, starting no later than the shard does.
         """
-        adamw.adamw(shard, update)
+        plain.adamw(shard, update)
         if weights is not None:
             self.cast_into(shard.master, weights)
 
     def forward(self, x: Tensor, w: Tensor, sizes: Sequence[int], dtype: torch.dtype) -> Tensor:
         """x @ w.T"""
         y = x.new_empty(len(x), len(w) // len(sizes), dtype=dtype)
-        matmul.forward(x, w, [*sizes], y)
+        plain.forward(x, w, [*sizes], y)
         return y
 
     def input_grad(self, dy: Tensor, w: Tensor, sizes: Sequence[int]) -> Tensor:
         """dy @ w, in w's dtype."""
         dx = w.new_empty(len(dy), w.shape[1])
-        matmul.input_grad(dy, w, [*sizes], dx)
+        plain.input_grad(dy, w, [*sizes], dx)
         return dx
 
     def weight_grad(self, dy: Tensor, x: Tensor, sizes: Sequence[int], dw: Tensor, *, add: bool) -> None:
         """dy.T @ x in fp32, added to `dw` or written over it."""
-        matmul.weight_grad(dy, x, [*sizes], dw, add)
+        plain.weight_grad(dy, x, [*sizes], dw, add)
 
     def mxfp8_forward(self, x: Blocks, w: Blocks, sizes: Sequence[int]) -> Tensor:
         """From rowwise operands, to bf16."""

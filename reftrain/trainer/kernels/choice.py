@@ -7,9 +7,9 @@ import torch
 
 from reftrain.config.spec import PrecisionSpec
 from reftrain.errors import InputError
+from reftrain.trainer.hardware import BLACKWELL, missing_library
 from reftrain.trainer.kernels.base import Backend
-from reftrain.trainer.kernels.te.needs import BLACKWELL, missing_library
-from reftrain.trainer.kernels.te.self_check import checked_library
+from reftrain.trainer.kernels.te import checked_library
 
 
 def choose_backend(name: str, device_type: str) -> Backend:
@@ -21,7 +21,7 @@ def choose_backend(name: str, device_type: str) -> Backend:
         if missing := _missing_blackwell(device_type) or _missing_software():
             raise InputError(f"--mxfp8-backend te needs {missing}. Use auto, which then emulates MXFP8")
 
-        from reftrain.trainer.kernels.te.backend import TransformerEngineBackend
+        from reftrain.trainer.kernels.fused.backend import TransformerEngineBackend
 
         return TransformerEngineBackend()
     if not _has_triton():

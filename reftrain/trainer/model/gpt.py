@@ -12,9 +12,8 @@ from torch import Tensor
 
 from reftrain.config.spec import ModelSpec, MoESpec
 from reftrain.trainer.kernels.base import Backend
-from reftrain.trainer.model import ops, router
-from reftrain.trainer.model.head import Head
-from reftrain.trainer.model.linear import Linear, PlainLinear
+from reftrain.trainer.model import layers, router
+from reftrain.trainer.model.layers import Head, Linear, PlainLinear
 from reftrain.trainer.model.weight import Weight
 
 # Given grouped heads, torch 2.8's CPU attention keeps a length x length matrix. 2.13's is known not to.
@@ -60,9 +59,9 @@ class GPT:
     def __call__(self, tokens: Tensor) -> Output:
         """`tokens` is [sequences, length]."""
         spec, (sequences, length) = self.spec, tokens.shape
-        angles = ops.rope_angles(length, spec.rope_dim, spec.rope_base, tokens.device)
+        angles = layers.rope_angles(length, spec.rope_dim, spec.rope_base, tokens.device)
         moe, router_logits, choices = spec.moe, [], []
-        x = ops.embed(self.weights["embedding"], tokens.flatten())
+        x = layers.embed(self.weights["embedding"], tokens.flatten())
         for layer in range(spec.layers):
             x = x + self._attention(x, f"layers.{layer}.attention", sequences, angles)
             name = f"layers.{layer}.mlp"
@@ -85,7 +84,7 @@ class GPT:
         return Output(hidden, balance, router.routing_map(torch.stack(choices), moe.experts).sum(1))
 
     def _norm(self, x: Tensor, name: str) -> Tensor:
-        return ops.rms_norm(self.backend, x, self.weights[name], self.spec.norm_eps)
+        return layers.rms_norm(self.backend, x, self.weights[name], self.spec.norm_eps)
 
     def _router_logits(self, x: Tensor, name: str, moe: MoESpec) -> Tensor:
         dtype = torch.float32 if moe.fp32_router else x.dtype
@@ -102,7 +101,7 @@ class GPT:
         q, k, v = (part.flatten(2, 3) for part in by_group.split([spec.heads // spec.kv_groups, 1, 1], dim=3))
         if spec.qk_norm:
             q, k = self._norm(q, f"{name}.q_norm"), self._norm(k, f"{name}.k_norm")
-        q, k = ops.rope(self.backend, q, *angles), ops.rope(self.backend, k, *angles)
+        q, k = layers.rope(self.backend, q, *angles), layers.rope(self.backend, k, *angles)
         v = v.contiguous()  # as a view, it would keep all of qkv for the backward pass
         # On a CPU, as with the GEMMs: compute in fp32 and round.
         q, k, v = (part.transpose(1, 2).to(torch.float32 if x.is_cpu else x.dtype) for part in (q, k, v))

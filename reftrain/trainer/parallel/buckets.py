@@ -9,7 +9,7 @@ from torch import Tensor
 from reftrain.config.spec import Spec
 from reftrain.config.terms import Owner
 from reftrain.trainer.kernels.base import Backend
-from reftrain.trainer.kernels.plain.adamw import Shard, Update
+from reftrain.trainer.kernels.plain import Shard, Update
 from reftrain.trainer.model.parameters import parameters
 from reftrain.trainer.mxfp8 import Quantized
 from reftrain.trainer.parallel.gather import CachedGather, DirectGather, Gather, PlainGather, StagedGather

@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reftrain.trainer.kernels.base import Backend
-from reftrain.trainer.kernels.sizes import Sizes
+from reftrain.trainer.kernels.base import Backend, Sizes
 from reftrain.trainer.parallel.group import Group
 
 

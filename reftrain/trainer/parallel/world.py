@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from reftrain.config.spec import Spec
 from reftrain.errors import InputError
+from reftrain.trainer.hardware import shared_gpu_variables
 from reftrain.trainer.parallel.group import Group
-from reftrain.trainer.parallel.shared_gpu import shared_gpu_variables
 
 _REPEATABLE_NCCL_ALGORITHMS = ("Ring", "Tree", "CollnetDirect", "CollnetChain", "^NVLS")  # those that Megatron allows
 

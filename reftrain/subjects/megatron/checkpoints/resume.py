@@ -11,10 +11,9 @@ from reftrain.errors import InputError
 from reftrain.files import read_json_object
 from reftrain.subjects.megatron.checkpoints.settings import Arguments, check_settings, saved_sample_order
 from reftrain.subjects.megatron.checkpoints.tensors import Tensors
+from reftrain.trainer.checkpoint.archive import Extent, Inert, open_archive, reading
 from reftrain.trainer.checkpoint.folders import RELEASE
-from reftrain.trainer.checkpoint.reader.archive import Extent, open_archive, reading
-from reftrain.trainer.checkpoint.reader.index import Index, read_index
-from reftrain.trainer.checkpoint.reader.pickles import Inert
+from reftrain.trainer.checkpoint.index import Index, read_index
 from reftrain.trainer.checkpoint.resume import Progress, Resume, apply_flags, takes_optimizer
 
 _BACKEND = "metadata.json"

@@ -12,8 +12,7 @@ from pathlib import Path
 from reftrain.config.spec import Spec
 from reftrain.errors import InputError
 from reftrain.subjects.megatron.checkpoints.settings import Arguments
-from reftrain.trainer.checkpoint.reader.index import Index, StoredTensor
-from reftrain.trainer.checkpoint.reader.regions import Box, Chunk
+from reftrain.trainer.checkpoint.index import Box, Chunk, Index, StoredTensor
 from reftrain.trainer.checkpoint.resume import tensor_shapes
 
 _BY_TOKEN = {"embedding": "embedding.word_embeddings.weight", "head": "output_layer.weight"}

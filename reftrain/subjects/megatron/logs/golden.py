@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from reftrain.errors import InputError
-from reftrain.record.logged import Logged, Losses, Peaks
+from reftrain.record.logged import Logged, Losses, Peaks, Series
 from reftrain.record.model import Record
-from reftrain.record.series import Series
 from reftrain.subjects.megatron.logs.events import FP32_ROUNDING, LOSS_TAG, PEAK_TAG, RESTING_TAG
 
 SOURCE = "golden values"

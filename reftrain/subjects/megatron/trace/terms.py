@@ -7,7 +7,7 @@ from torch import Tensor
 
 from reftrain.config.terms import Owner
 from reftrain.emulator.device import LIBRARY_CACHES
-from reftrain.probe.live_bytes import Live
+from reftrain.probe.meter import Live
 from reftrain.record.explanation import ACTIVATIONS, LIBRARIES
 
 _OTHER = "kept between steps"

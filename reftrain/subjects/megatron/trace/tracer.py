@@ -9,7 +9,7 @@ from typing import Any
 from reftrain.config.terms import PhaseName
 from reftrain.emulator.device import MEMORY
 from reftrain.emulator.refusal import require
-from reftrain.probe.phases import PhaseMemory
+from reftrain.probe.recorder import PhaseMemory
 from reftrain.record.explanation import LIBRARIES, Footprint
 from reftrain.subjects.megatron.adapter import MegatronAdapter
 from reftrain.subjects.megatron.trace import routing

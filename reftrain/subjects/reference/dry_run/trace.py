@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from reftrain.config.spec import Spec
-from reftrain.probe.live_bytes import LiveBytesMeter
-from reftrain.probe.phases import PhaseMemory
+from reftrain.probe.meter import LiveBytesMeter
+from reftrain.probe.recorder import PhaseMemory
 from reftrain.record.model import Record
 from reftrain.subjects.reference.adapter import Probing
 from reftrain.subjects.reference.dry_run.jobs import shortened

@@ -1,14 +1,15 @@
-"""The Triton backend."""
+"""The Triton backend, and the one that adds Transformer Engine's products to it."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from reftrain.trainer.kernels import te
 from reftrain.trainer.kernels.base import Backend
 from reftrain.trainer.kernels.fused import adamw, layers, matmul, quantizer, rows, swiglu
-from reftrain.trainer.kernels.plain.adamw import Shard, Update
-from reftrain.trainer.mxfp8 import Quantized
+from reftrain.trainer.kernels.plain import Shard, Update
+from reftrain.trainer.mxfp8 import Blocks, Quantized
 
 
 class TritonBackend(Backend):
@@ -48,3 +49,22 @@ class TritonBackend(Backend):
             matmul.weight_grad(dy, x, sizes, dw, add)
         else:
             super().weight_grad(dy, x, sizes, dw, add=add)
+
+
+class TransformerEngineBackend(TritonBackend):
+    """Only the GEMMs are the library's: the quantizer and the bytes stay ours.
+
+    Making one loads nothing and touches no GPU, and no product runs on a library that has not been checked.
+    """
+
+    name = "te"
+    mxfp8 = "native"
+
+    def mxfp8_forward(self, x: Blocks, w: Blocks, sizes: Sequence[int]) -> Tensor:
+        return te.forward(te.checked_library(w.data.device.type), x, w, sizes)
+
+    def mxfp8_input_grad(self, dy: Blocks, w: Blocks, sizes: Sequence[int]) -> Tensor:
+        return te.input_grad(te.checked_library(w.data.device.type), dy, w, sizes)
+
+    def mxfp8_weight_grad(self, dy: Blocks, x: Blocks, sizes: Sequence[int], dw: Tensor, *, add: bool) -> None:
+        te.weight_grad(te.checked_library(dw.device.type), dy, x, sizes, dw, add=add)

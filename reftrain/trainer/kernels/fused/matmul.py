@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from reftrain.trainer.kernels.sizes import row_ends
+from reftrain.trainer.kernels.base import row_ends
 
 WEIGHT_GRAD_TILE = {"HEIGHT": 128, "WIDTH": 256, "DEPTH": 64, "num_warps": 8, "num_stages": 4}
 _MOST_GROUPS = 1023  # of torch's grouped GEMM

@@ -1,6 +1,9 @@
-"""The steps between the products. Each keeps little more than its input for the backward pass."""
+"""The unquantized layers. Each keeps little more than its input for the backward pass."""
 
-from typing import Any
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -104,3 +107,86 @@ def rope(backend: Backend, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn element i with element i + dim / 2 of each head of [batch, length, heads, head_dim]."""
     y: Tensor = _Rope.apply(backend, x.contiguous(), cos, sin)
     return y
+
+
+class Linear(Protocol):
+    def __call__(self, x: Tensor, weight: Weight, sizes: Sequence[int]) -> Tensor:
+        """x @ weight.T, where the i-th stacked matrix takes the next sizes[i] rows of x."""
+
+    def mlp(self, x: Tensor, row_weights: Tensor, fc1: Weight, fc2: Weight, sizes: Sequence[int]) -> Tensor:
+        """Two such products, with SwiGLU between them. Routing weights enter there, before fc2."""
+
+
+@dataclass(frozen=True)
+class PlainLinear:
+    backend: Backend
+    dtype: torch.dtype | None = None  # of the result, if not that of x
+
+    def __call__(self, x: Tensor, weight: Weight, sizes: Sequence[int]) -> Tensor:
+        y: Tensor = _Product.apply(x.contiguous(), weight, sizes, self)
+        return y
+
+    def mlp(self, x: Tensor, row_weights: Tensor, fc1: Weight, fc2: Weight, sizes: Sequence[int]) -> Tensor:
+        return self(swiglu(self.backend, self(x, fc1, sizes), row_weights), fc2, sizes)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Weight, sizes: Sequence[int], layer: PlainLinear) -> Tensor:
+        ctx.weight, ctx.sizes, ctx.backend = weight, sizes, layer.backend
+        ctx.save_for_backward(x)
+        return layer.backend.forward(x, weight.values(), sizes, layer.dtype or x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None, None]:
+        (x,), weight, dy = ctx.saved_tensors, ctx.weight, dy.contiguous()
+        ctx.backend.weight_grad(dy, x, ctx.sizes, weight.main_grad, add=weight.has_grad)
+        weight.grad_done()
+        return ctx.backend.input_grad(dy, weight.values(), ctx.sizes), None, None, None
+
+
+# Each further piece reads and writes the whole of the weight's gradient once more, so pieces are large.
+_LOGITS_AT_ONCE = 1 << 28
+
+
+@dataclass(frozen=True)
+class Head:
+    """The output layer and its loss, a few tokens at a time: all their logits would outweigh any layer's activations.
+
+    Its input is the final norm's output, [tokens, hidden].
+    """
+
+    backend: Backend
+    weight: Weight
+
+    def loss(self, x: Tensor, labels: Tensor) -> Tensor:
+        """The tokens' mean."""
+        w = self.weight.values()
+        return torch.cat([self._forward(*piece, w)[0] for piece in _pieces(x, labels, len(w))]).mean()
+
+    def loss_and_grad(self, x: Tensor, labels: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        """The same, and the gradient of `scale` times it for x. The weight's own gradient is written at once."""
+        backend, w = self.backend, self.weight.values()
+        losses: list[Tensor] = []
+        grads: list[Tensor] = []
+        for rows, wanted in _pieces(x, labels, len(w)):
+            loss, log_sums, logits = self._forward(rows, wanted, w)
+            backend.cross_entropy_grad(torch.full_like(loss, scale / len(x)), wanted, log_sums, logits)
+            add = self.weight.has_grad or bool(losses)
+            backend.weight_grad(logits, rows, [len(rows)], self.weight.main_grad, add=add)
+            losses.append(loss)
+            grads.append(backend.input_grad(logits, w, [len(rows)]))
+            del logits  # before the next piece's are made
+        self.weight.grad_done()
+        return torch.cat(losses).mean(), torch.cat(grads)
+
+    def _forward(self, x: Tensor, labels: Tensor, w: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        logits = self.backend.forward(x, w, [len(x)], x.dtype)
+        losses, log_sums = (x.new_empty(len(x), dtype=torch.float32) for _ in range(2))
+        self.backend.cross_entropy(logits, labels, losses, log_sums)
+        return losses, log_sums, logits
+
+
+def _pieces(x: Tensor, labels: Tensor, vocabulary: int) -> list[tuple[Tensor, Tensor]]:
+    count = math.ceil(len(x) * vocabulary / _LOGITS_AT_ONCE)
+    return list(zip(x.detach().chunk(count), labels.contiguous().chunk(count), strict=True))

@@ -1,5 +1,7 @@
-"""What native MXFP8 needs of a machine. Asking imports neither torch nor the library."""
+"""What the trainer needs of a machine. Asking imports neither torch nor Transformer Engine."""
 
+import socket
+from collections.abc import Mapping
 from importlib import metadata
 
 from packaging.version import Version
@@ -22,3 +24,11 @@ def missing_library() -> str | None:
     if Version(release).release < OLDEST_RELEASE:
         return f"Transformer Engine {'.'.join(map(str, OLDEST_RELEASE))} or later, not {release}"
     return None
+
+
+def shared_gpu_variables(rank: int, chosen: Mapping[str, str]) -> dict[str, str]:
+    """NCCL refuses two ranks on one GPU, unless it takes them for different machines.
+
+    These machines then talk through sockets, unless the `chosen` variables ask for InfiniBand.
+    """
+    return {"NCCL_HOSTID": f"{socket.gethostname()}-{rank}", "NCCL_IB_DISABLE": chosen.get("NCCL_IB_DISABLE", "1")}

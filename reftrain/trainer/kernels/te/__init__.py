@@ -1,1 +1,0 @@
-"""Native MXFP8 products: Transformer Engine's GEMMs on our own bytes."""
