@@ -17,7 +17,8 @@ import yaml
 from reftrain.config.flags import Flags
 from reftrain.config.launch_files.command import Launch
 from reftrain.errors import InputError
-from reftrain.report.table import aligned, mib
+from reftrain.record.model import mib
+from reftrain.report.text import aligned
 from reftrain.subjects.megatron.formulas import predict_stage
 from reftrain.subjects.megatron.memory_flags import memory_flags
 from reftrain.subjects.megatron.releases import TRAITS, Traits

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from reftrain.config.flags import Flags
 from reftrain.errors import InputError
-from reftrain.report.table import aligned
+from reftrain.report.text import aligned
 from reftrain.subjects.megatron.launch import read_launch
 from reftrain.subjects.megatron.memory_flags import memory_flags
 from reftrain.subjects.megatron.releases import TRAITS

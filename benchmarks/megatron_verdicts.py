@@ -15,7 +15,7 @@ from pathlib import Path
 from reftrain.checks.plan import Check
 from reftrain.checks.verdict import Verdict
 from reftrain.errors import InputError, RunError
-from reftrain.report.table import aligned
+from reftrain.report.text import aligned
 from reftrain.runner.settings import Settings
 from reftrain.subjects.megatron.subject import Megatron
 

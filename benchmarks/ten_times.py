@@ -14,7 +14,7 @@ from pathlib import Path
 
 from long_logs import write_log
 
-from reftrain.report.table import aligned
+from reftrain.report.text import aligned
 from reftrain.subjects.scenarios import GB200, SCENARIO
 
 # As under torchrun, so that the only rank is the process being measured.

@@ -9,8 +9,9 @@ import sys
 from contextlib import closing
 from fnmatch import fnmatch
 
+from reftrain.record.model import mib
 from reftrain.report.progress import showing_progress
-from reftrain.report.table import aligned, mib
+from reftrain.report.text import aligned
 from reftrain.subjects.megatron.launch import launch_from_arguments
 from reftrain.subjects.megatron.sources import megatron_source, python_path, transformer_engine_source
 from reftrain.subjects.megatron.trace.job import read_job

@@ -20,8 +20,9 @@ from pathlib import Path
 import yaml
 
 from reftrain.errors import InputError
+from reftrain.record.model import mib
 from reftrain.report.progress import showing_progress
-from reftrain.report.table import aligned, mib
+from reftrain.report.text import aligned
 from reftrain.subjects.megatron.launch import read_launch
 from reftrain.subjects.megatron.sources import megatron_source, optimizers_path, python_path, transformer_engine_source
 from reftrain.subjects.megatron.trace.job import TracedJob, read_job

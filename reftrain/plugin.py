@@ -4,9 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from reftrain.conformance.findings import Collector
+from reftrain.conformance.findings import Collector, Progress
 from reftrain.conformance.options import PREFIX, refuse_bad_options, report_folder
-from reftrain.conformance.progress import Progress
 from reftrain.errors import InputError
 from reftrain.report.files import remove_reports
 from reftrain.runner.settings import TIERS, add_options

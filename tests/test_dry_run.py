@@ -80,7 +80,7 @@ def test_explain_traced_and_replayed(capsys):
 def test_explain_as_text(capsys):
     assert main(["explain", str(SCENARIO), "--expert-model-parallel-size", "2", "--global-batch-size", "2"]) == 0
     text = capsys.readouterr().out
-    for words in ("first step", "steady step", "fp32 weights", "activations and temporaries", "does not use FP8"):
+    for words in ("first step", "later steps", "fp32 weights", "activations and temporaries", "does not use FP8"):
         assert words in text
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from reftrain.checks import equality, memory, oracle, weights
 from reftrain.config.arms import GATHER, OVERLAP
-from reftrain.conformance.planned import require
+from reftrain.conformance.planned import assert_passed
 from reftrain.subjects.reference.cases import MXFP8
 from reftrain.subjects.reference.subject import ReferenceRuns
 from reftrain.subjects.scenarios import SCENARIO
@@ -54,12 +54,12 @@ def test_an_odd_shape_matches_the_oracle_and_resumes_with_gather(tmp_path, shape
         return runs.once(name, lambda record: runs.train(replace(job, audited=True, **options), observers, record))
 
     baseline = run("off", "--save", tmp_path / "saved", "--save-interval", 1, with_oracle=True)
-    require(oracle.matches_oracle(baseline))
+    assert_passed(oracle.matches_oracle(baseline))
     for mode in ("on", "reuse"):
         resumed = run(mode, *GATHER[mode], *OVERLAP, "--load", tmp_path / "saved", "--ckpt-step", 1)
-        require(equality.resumes_exactly(baseline, resumed))
+        assert_passed(equality.resumes_exactly(baseline, resumed))
         for rule in (memory.rest_equals_ledger, weights.weights_are_current, weights.buffers_are_clean):
-            require(rule(resumed))
+            assert_passed(rule(resumed))
 
 
 @pytest.mark.parametrize(

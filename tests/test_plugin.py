@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import pytest
 
 from reftrain.cli import main
-from reftrain.conformance.progress import Progress
+from reftrain.conformance.findings import Progress
 from reftrain.subjects.reference.cases import cases_of
 
 SUITE = ["--pyargs", "reftrain.conformance"]

@@ -16,7 +16,7 @@ from reftrain.config.terms import Step
 from reftrain.errors import InputError
 from reftrain.record.expected import Expected
 from reftrain.record.model import Phase, Rank, Record
-from reftrain.report import json_report, junit, loss_chart, markdown, page, terminal
+from reftrain.report import for_programs, geometry, markdown, page, terminal
 from reftrain.report.figures import figures_of
 from reftrain.report.files import write_reports
 from reftrain.report.results import Finding, Results, Run
@@ -131,13 +131,13 @@ def test_every_report_leads_with_the_overall_outcome(outcomes, overall, tmp_path
 
 
 def test_junit_counts_and_explains():
-    root = ElementTree.fromstring(junit.render(MIXED))
+    root = ElementTree.fromstring(for_programs.as_junit(MIXED))
     assert [root.get(name) for name in ("tests", "failures", "errors", "skipped")] == ["106", "1", "1", "103"]
     assert root.find(".//failure").text == "rank 0: too high\n  alive: a tensor\nrank 1\n$ rerun it"
 
 
 def test_json_has_exact_bytes_and_each_phase_from_its_highest_rank():
-    report = strict_json(json_report.render(MIXED))
+    report = strict_json(for_programs.as_json(MIXED))
     resumed = next(one for one in report["runs"] if one["case"] == "resume-on")
     assert (report["format"], report["counts"]["outdated"], resumed["load_peak_bytes"]) == (1, 0, 9 * MIB)
     assert [phase["peak_bytes"] for phase in resumed["phases"]] == [4 * MIB, 9 * MIB, 8 * MIB]
@@ -157,16 +157,16 @@ def test_odd_losses_are_drawn_and_stay_strict_json(losses):
     coordinates = re.findall(r' (?:d|c?[xy][12]?)="([^"]*)"', page.render(results))
     assert coordinates
     assert not re.search("nan|inf", "".join(coordinates))
-    steps = strict_json(json_report.render(results))["runs"][1]["steps"]
+    steps = strict_json(for_programs.as_json(results))["runs"][1]["steps"]
     assert [repr(float(step["lm_loss"])) for step in steps] == list(map(repr, losses))
 
 
 def test_a_last_bit_gets_its_own_curve_and_a_long_curve_keeps_its_spike_and_its_nan():
     runs = [run("a"), run("b", losses=(3.0, 2.0)), run("c", losses=(3.0, math.nextafter(2.0, 3), 1.5))]
-    curves = loss_chart.curves([figures_of(one) for one in runs])
+    curves = geometry.curves([figures_of(one) for one in runs])
     assert [curve.cases for curve in curves] == [["a", "b"], ["c"]]
-    assert loss_chart.relative_differences(curves)[1] == {1: 0, 2: 2**-52, 3: 0}
-    (line,) = loss_chart.chart([dict.fromkeys(range(50_000), 1.0) | {31_337: 2.0, 7: math.nan}]).lines
+    assert geometry.relative_differences(curves)[1] == {1: 0, 2: 2**-52, 3: 0}
+    (line,) = geometry.loss_chart([dict.fromkeys(range(50_000), 1.0) | {31_337: 2.0, 7: math.nan}]).lines
     assert line.path.count(",") < 1000
     assert (line.path.count(",0.0"), len(line.gaps)) == (1, 1)
 
@@ -194,8 +194,8 @@ def test_markup_stays_text(text):
     for show in (lambda r: Page(page.render(r)), lambda r: as_github_shows(markdown.render(r))):
         assert show(results).tags == show(plain).tags
         assert show(results).text.count(text) == show(plain).text.count("Ordinary")
-    assert ElementTree.fromstring(junit.render(results)).find("testsuite").get("name") == text
-    assert strict_json(json_report.render(results))["findings"][0]["details"][0] == text
+    assert ElementTree.fromstring(for_programs.as_junit(results)).find("testsuite").get("name") == text
+    assert strict_json(for_programs.as_json(results))["findings"][0]["details"][0] == text
 
 
 def test_lines_cannot_leave_their_block_and_addresses_do_not_become_links():

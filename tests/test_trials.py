@@ -32,18 +32,18 @@ def test_one_process_runs_a_batch_and_a_crash_takes_only_the_later_verdicts(tmp_
     trials = {"first": says_where, "fails": fails, "skips": skips, "second": says_where}
     batch = Batch("batch", trials | {"crashes": crashes, "late": says_where})
 
-    batch.require("second", subject)
-    batch.require("first", subject)
+    batch.check("second", subject)
+    batch.check("first", subject)
     (shown,) = set(capsys.readouterr().out.splitlines())
     assert shown.startswith("meta ")
     assert shown != says_where("meta")
     with pytest.raises(pytest.fail.Exception, match='assert device == "elsewhere"'):
-        batch.require("fails", subject)
+        batch.check("fails", subject)
     with pytest.raises(pytest.skip.Exception, match="not here"):
-        batch.require("skips", subject)
+        batch.check("skips", subject)
     for name in ("crashes", "late"):
         with pytest.raises(RunError, match="exited with 7"):
-            batch.require(name, subject)
+            batch.check(name, subject)
 
 
 def lacks_its_library(device):
@@ -54,4 +54,4 @@ def test_a_library_that_cannot_be_used_gives_no_verdict(tmp_path):
     subject = Reference(tmp_path, "cpu", Settings())
     subject.device = "meta"
     with pytest.raises(RunError, match="the library cannot be loaded"):
-        Batch("batch", {"one": lacks_its_library}).require("one", subject)
+        Batch("batch", {"one": lacks_its_library}).check("one", subject)

@@ -15,11 +15,10 @@ from typing import Any, Literal
 
 from benchmarks.load_fix.loads import Load, loads_of
 from reftrain.checks.cases import Case
-from reftrain.checks.verdict import in_mib
 from reftrain.config.arms import Arm
 from reftrain.errors import RunError
-from reftrain.record.model import Record
-from reftrain.report.table import aligned
+from reftrain.record.model import Record, in_mib
+from reftrain.report.text import aligned
 from reftrain.runner.settings import Settings, add_options
 from reftrain.subjects.megatron.cases import RESUME_AT
 from reftrain.subjects.megatron.subject import Megatron

@@ -19,8 +19,9 @@ from benchmarks.plain_megatron.runs import Phases, run_plainly
 from benchmarks.traced_against_real.jobs import JOBS
 from reftrain.config.flags import Flags, without
 from reftrain.errors import RunError
+from reftrain.record.model import mib
 from reftrain.report.progress import showing_progress
-from reftrain.report.table import aligned, mib
+from reftrain.report.text import aligned
 from reftrain.subjects.megatron.launch import launch_from_arguments
 from reftrain.subjects.megatron.sources import Source, megatron_source, python_path, transformer_engine_source
 from reftrain.subjects.megatron.trace.job import TracedJob, read_job

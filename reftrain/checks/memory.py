@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
 
-from reftrain.checks.verdict import Problem, Problems, Verdict, failed_if, in_mib, on_each_audit, on_each_rank, rule
+from reftrain.checks.verdict import Problem, Problems, Verdict, failed_if, on_each_audit, on_each_rank, rule
 from reftrain.config.terms import PhaseName
-from reftrain.record.model import Audit, Phase, Rank, Record, first_forward
+from reftrain.record.model import Audit, Phase, Rank, Record, first_forward, in_mib
 
 
 def with_alive_at_peak(what: str, phase: Phase) -> str:

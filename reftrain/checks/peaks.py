@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 
-from reftrain.checks.verdict import in_mib
 from reftrain.record.logged import Peaks, last_in_common
-from reftrain.record.model import Record
+from reftrain.record.model import Record, in_mib
 
 # A log's "allocated" counts whole blocks. The allocator does not split off a remainder below 1 MiB, so that figure
 # depends on which blocks were free, and so on the run's history. It asks CUDA for mid-sized blocks 20 MiB at a time,

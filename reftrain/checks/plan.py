@@ -88,14 +88,14 @@ def plan(cases: Iterable[Case], parts: Collection[Part] = PARTS, steps_for_growt
     return [check for check in checks if check.rule.needs <= set(parts)]
 
 
-def vouching_for(checks: Sequence[Check], cases: Collection[str]) -> list[Check]:
+def checks_behind(checks: Sequence[Check], cases: Collection[str]) -> list[Check]:
     """Those that these cases take part in, and in turn those on every run that they are measured against."""
     needed = {case for check in checks if set(check.cases) & set(cases) for case in check.cases}
     while True:
-        vouching = [check for check in checks if check.cases[-1] in needed]
-        partners = {case for check in vouching for case in check.cases}
+        behind = [check for check in checks if check.cases[-1] in needed]
+        partners = {case for check in behind for case in check.cases}
         if partners <= needed:
-            return vouching
+            return behind
         needed |= partners
 
 

@@ -3,8 +3,8 @@
 from reftrain.checks.drift import PEAK_TOLERANCE
 from reftrain.checks.known_failures import KnownFailure
 from reftrain.checks.memory import on_each_measured_rank, problem_in
-from reftrain.checks.verdict import Problems, Rule, Verdict, in_mib, rule
-from reftrain.record.model import Rank, Record
+from reftrain.checks.verdict import Problems, Rule, Verdict, rule
+from reftrain.record.model import Rank, Record, in_mib
 
 # Two Megatrons may round differently. That moves an error's size a good deal, and bytes only as routing does.
 _ERROR_MAY_GROW = 2.0

@@ -18,9 +18,9 @@ from reftrain.checks.memory import (
     with_load_advice,
 )
 from reftrain.checks.spread import NO_REPEAT, Spread
-from reftrain.checks.verdict import MOST_LISTED, Problem, Problems, Verdict, failed_if, in_mib, rule
+from reftrain.checks.verdict import MOST_LISTED, Problem, Problems, Verdict, failed_if, rule
 from reftrain.record.logged import last_in_common
-from reftrain.record.model import Phase, Rank, Record
+from reftrain.record.model import Phase, Rank, Record, in_mib
 
 PEAK_SHARE_OF_SAVING = 0.95
 # Megatron's formulas know none of its libraries' caches, so only a gross shortfall is a failure.
@@ -28,7 +28,7 @@ _LEAST_SHARE_OF_SAVING = 0.5
 _OTHER_BYTES = Verdict("no verdict", ["a record and a log do not measure the same bytes"])
 
 
-def _bear_the_byte(reference: Record, run: Record, spread: Spread) -> bool:
+def _comparable_to_the_byte(reference: Record, run: Record, spread: Spread) -> bool:
     """Runs whose bits differ send their tokens to other experts, and their peaks follow."""
     if not (reference.expected.strict and run.expected.strict and reference.last_step == run.last_step):
         return False
@@ -102,7 +102,7 @@ def _costs_no_memory(reference: Record, run: Record, spread: Spread, claim: str)
     out_of_memory = _out_of_memory(reference, run, claim)
     if out_of_memory:
         return out_of_memory
-    if _bear_the_byte(reference, run, spread):
+    if _comparable_to_the_byte(reference, run, spread):
         return _on_each_pair(reference, run, _phases_below, claim)
     return _peaks_below(reference, run, spread.peak_bytes, claim)
 
@@ -180,4 +180,4 @@ def gather_saves_memory(off: Record, on: Record, spread: Spread = NO_REPEAT) -> 
     """A flag that does nothing costs no memory either."""
     if off.has("memory") != on.has("memory"):
         return _OTHER_BYTES
-    return _saves_in_full(off, on) if _bear_the_byte(off, on, spread) else _saves_enough(off, on)
+    return _saves_in_full(off, on) if _comparable_to_the_byte(off, on, spread) else _saves_enough(off, on)

@@ -6,9 +6,9 @@ from reftrain.checks.differences import run_differences
 from reftrain.checks.losses import Tolerance, agreements
 from reftrain.checks.peaks import readings
 from reftrain.checks.soundness import are_a_pair, is_sound
-from reftrain.checks.verdict import Verdict, in_mib, rule
+from reftrain.checks.verdict import Verdict, rule
 from reftrain.config.arms import Arm
-from reftrain.record.model import Record
+from reftrain.record.model import Record, in_mib
 
 MULTIPLE = 4
 _WIDEST_TOLERANCE = 0.05  # wider than this, and real faults pass

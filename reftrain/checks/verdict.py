@@ -103,9 +103,3 @@ def off_by(error: float) -> str:
     if error < 1e-7:
         return "by less than 1e-07 of its norm"
     return f"by about {error:.1e} of its norm" if error < float("inf") else "without bound (zero was due, or NaN came)"
-
-
-def in_mib(size: float, sign: str = "") -> str:
-    if 0 < abs(size) < 2**20 / 100:
-        return f"{size:{sign},.0f} bytes"
-    return f"{size / 2**20:{sign},.{0 if abs(size) >= 10 * 2**20 else 2}f} MiB"

@@ -19,12 +19,11 @@ from reftrain.checks.baselines import (
     platform_of,
     read_baseline,
 )
-from reftrain.checks.plan import Check, vouching_for
+from reftrain.checks.plan import Check, checks_behind
 from reftrain.errors import CheckError, InputError, RunError
 from reftrain.files import make_folder, replacing
 from reftrain.record.model import Record
-from reftrain.report.table import aligned
-from reftrain.report.text import visible
+from reftrain.report.text import aligned, visible
 from reftrain.runner.hardware import missing_hardware
 from reftrain.runner.runs import Subject
 from reftrain.runner.settings import TIERS, Settings
@@ -75,7 +74,7 @@ def _from_fresh_runs(options: argparse.Namespace) -> tuple[list[Record], list[st
         cases = [case.name for case in subject.cases.values() if case.has_baseline]
         _refuse_unmatched([(subject.scenario_name, case) for case in cases], options.cases)
         chosen = _selected(subject.scenario_name, cases, options.cases)
-        gate = vouching_for(_gating(subject), chosen) if options.action == "update" else []
+        gate = checks_behind(_gating(subject), chosen) if options.action == "update" else []
         for case in subject.cases:
             if case in chosen or any(case in check.cases for check in gate):
                 print(f"running {case}", flush=True)
@@ -117,7 +116,7 @@ def _from_records(options: argparse.Namespace) -> tuple[list[Record], list[str]]
             possible = _gating(subject)
             at_hand = [check for check in possible if runs.keys() >= set(check.cases)]
             failures += _failures(at_hand, subject)
-            partners = {case for check in vouching_for(possible, chosen) for case in check.cases}
+            partners = {case for check in checks_behind(possible, chosen) for case in check.cases}
             missing = sorted(partners - runs.keys())
             if missing and not failures:
                 raise RunError(f"nothing was written: the paired checks also need records of {', '.join(missing)}")

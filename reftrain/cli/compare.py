@@ -16,7 +16,7 @@ from reftrain.config.arms import FOUR_ARMS
 from reftrain.errors import InputError
 from reftrain.files import make_folder
 from reftrain.record.model import AUDITED_PARTS, PARTS, Record
-from reftrain.report import json_report, terminal
+from reftrain.report import for_programs, terminal
 from reftrain.report.files import remove_reports, write_reports
 from reftrain.report.results import Finding, Results, Run
 from reftrain.report.text import shell_command
@@ -52,7 +52,7 @@ def run(options: argparse.Namespace) -> int:
     results = compare(records)
     if options.report:
         write_reports(results, options.report)
-    print(json_report.render(results).rstrip() if options.json else "\n".join(terminal.lines(results, full=True)))
+    print(for_programs.as_json(results).rstrip() if options.json else "\n".join(terminal.lines(results, full=True)))
     return {"passed": 0, "failed": 1, "no verdict": 3}[results.outcome]
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from reftrain.conformance.findings import TESTIMONY, Testimony
+from reftrain.conformance.findings import FINDING_DRAFT, FindingDraft
 from reftrain.conformance.options import megatron_tier, settings_of
 from reftrain.runner.hardware import missing_hardware
 from reftrain.runner.ranks import start_server
@@ -80,6 +80,6 @@ def matrix(subject: Reference) -> Reference:
 
 
 @pytest.fixture
-def testimony(request: pytest.FixtureRequest) -> Testimony:
+def draft(request: pytest.FixtureRequest) -> FindingDraft:
     item: pytest.Item = request.node
-    return item.stash.setdefault(TESTIMONY, Testimony())
+    return item.stash.setdefault(FINDING_DRAFT, FindingDraft())

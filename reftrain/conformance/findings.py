@@ -1,6 +1,9 @@
-"""From the suite's test reports to findings, the summary, the report files and the exit status."""
+"""What the suite tells through pytest: its progress, findings, summary, report files and exit status."""
 
+import os
 import re
+import threading
+import time
 from collections.abc import Generator
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -21,10 +24,8 @@ _NO_VERDICT = 3
 
 
 @dataclass
-class Testimony:
+class FindingDraft:
     """What a test adds to its finding. The rest comes from the test's name, module, marker and outcome."""
-
-    __test__ = False  # pytest goes by the name
 
     changes: dict[str, Any] = field(default_factory=dict)
     records: dict[str, str] = field(default_factory=dict)  # paths, by case
@@ -38,7 +39,7 @@ class Testimony:
         self.records[case] = str(record)
 
 
-TESTIMONY = pytest.StashKey[Testimony]()
+FINDING_DRAFT = pytest.StashKey[FindingDraft]()
 
 
 def _is_ours(item: pytest.Item) -> bool:
@@ -75,7 +76,7 @@ def _finding(item: pytest.Function, tier: str, call: pytest.CallInfo[None], repo
         command=_rerun_command(item) if report.failed else None,
         seconds=report.duration,
     )
-    return replace(finding, **item.stash.get(TESTIMONY, Testimony()).changes)
+    return replace(finding, **item.stash.get(FINDING_DRAFT, FindingDraft()).changes)
 
 
 class Collector:
@@ -125,7 +126,7 @@ class Collector:
                 report.longrepr = str(call.excinfo.value)  # pytest's own traceback says nothing of the ranks
             if report.failed:
                 report.sections.append(("to rerun just this case", finding.command or ""))
-            records = item.stash.get(TESTIMONY, Testimony()).records
+            records = item.stash.get(FINDING_DRAFT, FindingDraft()).records
             vars(report)["reftrain"] = {"tier": tier, "finding": asdict(finding), "records": records}
         return report
 
@@ -206,3 +207,55 @@ class Collector:
 
             terminalreporter.section("reftrain")
             terminalreporter.line("\n".join([*terminal.lines(self._results), "", *self._closing_lines]).rstrip())
+
+
+_PATIENCE_SECONDS = 15.0
+# Under xdist only a test's id is known here, and where that begins depends on the root folder.
+_MODULES = {path.name for path in _SUITE.glob("test_*.py")}
+
+
+class Progress:
+    """Names the suite's tests that are taking long: pytest says nothing while one makes its several runs."""
+
+    def __init__(self) -> None:
+        # A copy, because pytest redirects the original while a test runs.
+        self._terminal = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
+        self._started: dict[str, float] = {}
+        self._done = 0
+        self._ended = threading.Event()
+        self._watcher: threading.Thread | None = None
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        self._session = session
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        if nodeid.partition("::")[0].rpartition("/")[2] in _MODULES:
+            self._started[nodeid] = time.monotonic()
+            if self._watcher is None:
+                self._watcher = threading.Thread(target=self._watch, daemon=True)
+                self._watcher.start()
+
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        self._started.pop(nodeid, None)
+        self._done += 1
+
+    def pytest_unconfigure(self) -> None:
+        self._ended.set()
+        if self._watcher:
+            self._watcher.join()
+        self._terminal.close()
+
+    def line(self, now: float) -> str | None:
+        slow = [
+            f"{nodeid.rpartition('::')[2]} for {now - start:.0f} s"
+            for nodeid, start in self._started.copy().items()
+            if now - start >= _PATIENCE_SECONDS
+        ]
+        total = self._session.testscollected
+        return f"reftrain: running {', '.join(slow)}; {total - self._done} of {total} tests are left" if slow else None
+
+    def _watch(self) -> None:
+        while not self._ended.wait(_PATIENCE_SECONDS):
+            line = self.line(time.monotonic())
+            if line:
+                print(f"\n{line}", file=self._terminal)

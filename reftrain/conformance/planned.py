@@ -12,7 +12,7 @@ from reftrain.checks.baselines import baseline_of, path_of, platform_of, read_ba
 from reftrain.checks.plan import Check
 from reftrain.checks.regression import needs_no_more_memory, no_worse_than
 from reftrain.checks.verdict import Verdict, failed_if
-from reftrain.conformance.findings import Testimony
+from reftrain.conformance.findings import FindingDraft
 from reftrain.conformance.options import settings_of
 from reftrain.errors import RunError
 from reftrain.report.text import shell_command
@@ -20,51 +20,51 @@ from reftrain.runner.runs import Subject
 from reftrain.subjects.scenarios import SHIPPED_BASELINES
 
 
-def require(verdict: Verdict) -> None:
+def assert_passed(verdict: Verdict) -> None:
     """It fails in the verdict's own words, rather than with a dump of two records."""
     if not verdict.passed:
         pytest.fail(str(verdict), pytrace=False)
 
 
-def _hand_in(verdict: Verdict, testimony: Testimony) -> None:
-    testimony.note(claim=verdict.claim, details=verdict.first_details)
+def _hand_in(verdict: Verdict, draft: FindingDraft) -> None:
+    draft.note(claim=verdict.claim, details=verdict.first_details)
     if verdict.outcome == "no verdict":
         raise RunError(str(verdict))
     if verdict.outcome == "skipped":
         pytest.skip(verdict.details[0])
-    require(verdict)
+    assert_passed(verdict)
 
 
-def test_check(subject: Subject, other: Subject | None, check: Check, testimony: Testimony) -> None:
+def test_check(subject: Subject, other: Subject | None, check: Check, draft: FindingDraft) -> None:
     impossible = subject.why_impossible(check)
     if impossible:
-        testimony.note(claim=check.rule.claim)
+        draft.note(claim=check.rule.claim)
         pytest.skip(impossible)
     for case in check.cases:
         subject[case]
-        testimony.show(case, subject.runs.path(case))
+        draft.show(case, subject.runs.path(case))
     verdict, known = subject.judge(check), subject.known_failure(check)
     excuse = subject.excuse(check, verdict)
     if other and not (verdict.passed or verdict.outcome == "skipped" or excuse):
         known = no_worse_than(other.judge(check), check.rule, other.title)
         excuse = known if known and known.excuses(verdict) else None
     if excuse:
-        testimony.note(claim=verdict.claim, details=[f"a known failure: {excuse.reason}", *verdict.first_details])
+        draft.note(claim=verdict.claim, details=[f"a known failure: {excuse.reason}", *verdict.first_details])
         pytest.xfail(excuse.reason)
-    _hand_in(known.applied_to(verdict) if known else verdict, testimony)
+    _hand_in(known.applied_to(verdict) if known else verdict, draft)
 
 
 def test_baseline(
-    subject: Subject, other: Subject | None, case: str, testimony: Testimony, pytestconfig: pytest.Config
+    subject: Subject, other: Subject | None, case: str, draft: FindingDraft, pytestconfig: pytest.Config
 ) -> None:
     settings, here = settings_of(pytestconfig), pytestconfig.invocation_params.dir
-    testimony.note(claim=drift.CLAIM)
+    draft.note(claim=drift.CLAIM)
     if subject.tier == "gb200" and settings.rehearsal:
         pytest.skip("a rehearsal has no baselines")
     record = subject[case]
-    testimony.show(case, subject.runs.path(case))
+    draft.show(case, subject.runs.path(case))
     if other:
-        _hand_in(needs_no_more_memory(replace(other[case], name=other.title), record), testimony)
+        _hand_in(needs_no_more_memory(replace(other[case], name=other.title), record), draft)
         return
     if not record.has("steps", "memory"):
         pytest.skip("a baseline needs the probe's figures")
@@ -79,7 +79,7 @@ def test_baseline(
     old = read_baseline(path) if path.exists() else shipped_baseline(record, SHIPPED_BASELINES)
     if old is None:
         reason = f"there is no {platform_of(record)} baseline for the scenario {subject.scenario_name}"
-        testimony.note(outcome="unchecked", details=[reason], command=update)
+        draft.note(outcome="unchecked", details=[reason], command=update)
         pytest.skip(f"unchecked: {reason}; `{update}` makes it")
 
     new = baseline_of(record)
@@ -88,7 +88,7 @@ def test_baseline(
     if failures:
         advice = [*map(str, drift.environment_changes(old, new)), f"if the change is meant: {update}"]
         failures[0] = "\n    ".join([failures[0], *advice])
-    _hand_in(failed_if(failures, drift.CLAIM), testimony)
+    _hand_in(failed_if(failures, drift.CLAIM), draft)
     outdated = failed_if(str(change) for change in changes if change.standing == "outdated")
     if outdated.details:
-        testimony.note(outcome="outdated", details=outdated.first_details, command=update)
+        draft.note(outcome="outdated", details=outdated.first_details, command=update)

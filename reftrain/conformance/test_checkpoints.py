@@ -4,7 +4,7 @@ import pytest
 
 from reftrain.checks import equality, memory, weights
 from reftrain.config.arms import GATHER, Arm
-from reftrain.conformance.planned import require
+from reftrain.conformance.planned import assert_passed
 from reftrain.subjects.reference.cases import BASELINE, MXFP8, RESUME_AT
 from reftrain.subjects.reference.scenario import layout
 from reftrain.subjects.reference.subject import Reference
@@ -23,10 +23,10 @@ def test_checkpoint_loads_into_another_layout_and_recipe(matrix: Reference, name
     one_step = ["--use-checkpoint-opt-param-scheduler", "--exit-interval", RESUME_AT + 1]
     flags = [*matrix.resume_flags(BASELINE), *ELSEWHERE[name], *one_step, "--eval-iters", 0]
     resumed = matrix.run(f"load-{name}", *flags, audited=True)
-    require(weights.weights_are_current(resumed))
-    require(equality.loads_what_was_saved(matrix[BASELINE], resumed))
-    require(memory.load_stays_near_rest(resumed))
-    require(memory.rest_equals_ledger(resumed))
+    assert_passed(weights.weights_are_current(resumed))
+    assert_passed(equality.loads_what_was_saved(matrix[BASELINE], resumed))
+    assert_passed(memory.load_stays_near_rest(resumed))
+    assert_passed(memory.rest_equals_ledger(resumed))
 
 
 def test_job_that_saves_asynchronously_exits_and_changes_mode_equals_uninterrupted(matrix: Reference) -> None:
@@ -38,7 +38,7 @@ def test_job_that_saves_asynchronously_exits_and_changes_mode_equals_uninterrupt
 
     # Step 3 was written on the way out.
     second = matrix.run("interrupted-2", *Arm("on", overlap=True).flags, *flags, "--exit-interval", 4)
-    require(equality.loads_what_was_saved(first, second))
+    assert_passed(equality.loads_what_was_saved(first, second))
     assert second.steps == matrix[BASELINE].steps[3:4]
     last = matrix.run("interrupted-3", *flags)
-    require(equality.resumes_exactly(matrix[BASELINE], last))
+    assert_passed(equality.resumes_exactly(matrix[BASELINE], last))

@@ -393,4 +393,4 @@ def test_stand_in_matches_the_real_kernel(reference_on: Callable[[Tier], Referen
     subject = reference_on("gpu")
     if missing := missing_library():
         pytest.skip(f"needs {missing}")
-    BATCH.require(kernel, subject)
+    BATCH.check(kernel, subject)

@@ -82,4 +82,4 @@ BATCH = Batch(
 
 @pytest.mark.parametrize("name", BATCH.trials)
 def test_gemm_multiplies_the_right_orientations(subject: Reference, name: str) -> None:
-    BATCH.require(name, subject)
+    BATCH.check(name, subject)

@@ -39,12 +39,12 @@ BATCH = Batch(
 
 @pytest.mark.parametrize("name", twins.CALLS)
 def test_kernel_matches_its_twin(reference_on: Callable[[Tier], Reference], name: str) -> None:
-    BATCH.require(name, reference_on("gpu"))
+    BATCH.check(name, reference_on("gpu"))
 
 
 def test_adamw_gives_the_same_bits_in_every_gather_mode(reference_on: Callable[[Tier], Reference]) -> None:
-    BATCH.require("adamw-destinations", reference_on("gpu"))
+    BATCH.check("adamw-destinations", reference_on("gpu"))
 
 
 def test_fused_operands_equal_the_quantizers(reference_on: Callable[[Tier], Reference]) -> None:
-    BATCH.require("fused-operands", reference_on("gpu"))
+    BATCH.check("fused-operands", reference_on("gpu"))

@@ -4,7 +4,7 @@ import pytest
 
 from reftrain.checks import active, equality, memory, oracle, weights
 from reftrain.config.arms import GATHER, OVERLAP
-from reftrain.conformance.planned import require
+from reftrain.conformance.planned import assert_passed
 from reftrain.subjects.reference.cases import BASELINE, MXFP8
 from reftrain.subjects.reference.scenario import layout
 from reftrain.subjects.reference.subject import Reference
@@ -29,11 +29,11 @@ def test_another_layout_matches_the_oracle(matrix: Reference, name: str) -> None
     flags = [*VARIANTS[name], *OVERLAP, "--exit-interval", 2]
     record = matrix.run(f"layout-{name}", *flags, audited=True, with_oracle=True)
     if record.spec["model"] == matrix["fp32"].spec["model"]:
-        require(equality.same_start(matrix["fp32"], record))
-    require(oracle.matches_oracle(record))
+        assert_passed(equality.same_start(matrix["fp32"], record))
+    assert_passed(oracle.matches_oracle(record))
     for rule in (memory.rest_equals_ledger, weights.weights_are_current, weights.buffers_are_clean):
-        require(rule(record))
-    require(active.features_are_active(record))
+        assert_passed(rule(record))
+    assert_passed(active.features_are_active(record))
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ BATCH = Batch(
 
 @pytest.mark.parametrize("element", ELEMENTS)
 def test_round_trip_matches_the_definition(subject: Reference, element: str) -> None:
-    BATCH.require(element, subject)
+    BATCH.check(element, subject)
 
 
 @pytest.mark.gpu
@@ -77,4 +77,4 @@ def test_round_trip_matches_the_definition(subject: Reference, element: str) -> 
 def test_gpu_kernels_are_byte_equal_to_torch_on_the_cpu(
     reference_on: Callable[[Tier], Reference], backend: str, element: str
 ) -> None:
-    BATCH.require(f"{backend}-{element}", reference_on("gpu"))
+    BATCH.check(f"{backend}-{element}", reference_on("gpu"))

@@ -242,4 +242,4 @@ def test_transformer_engine(reference_on: Callable[[Tier], Reference], probe: st
     subject = reference_on("gpu")
     if missing := missing_library():
         pytest.skip(f"needs {missing}")
-    BATCH.require(probe, subject)
+    BATCH.check(probe, subject)

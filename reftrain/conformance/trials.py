@@ -27,7 +27,7 @@ class Batch:
     folder_name: str
     trials: Mapping[str, Trial]  # in the order in which they run
 
-    def require(self, name: str, subject: Reference) -> None:
+    def check(self, name: str, subject: Reference) -> None:
         shown = self.trials[name]("cpu") if subject.device == "cpu" else self._in_its_process(name, subject)
         if shown:
             print(shown)

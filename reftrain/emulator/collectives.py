@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from reftrain.emulator.refusal import require
+from reftrain.emulator.refusal import refuse_unless
 
 
 @dataclass(frozen=True)
@@ -106,8 +106,8 @@ _COMBINERS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 def _reducer(operation: ReduceOp, out: Tensor) -> Callable[[list[Tensor]], None]:
     """Element by element and in rank order, so that no bit depends on how a buffer is cut."""
     name = operation.op.name  # type: ignore[attr-defined]
-    require(name in _COMBINERS, f"the reduction {name}")
-    require(name != "AVG" or out.is_floating_point(), f"the reduction AVG on {out.dtype}")
+    refuse_unless(name in _COMBINERS, f"the reduction {name}")
+    refuse_unless(name != "AVG" or out.is_floating_point(), f"the reduction AVG on {out.dtype}")
 
     def finish(parts: list[Tensor]) -> None:
         if name == "AVG":

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from reftrain.emulator import hollow
-from reftrain.emulator.refusal import refusing, require
+from reftrain.emulator.refusal import refuse_unless, refusing
 from reftrain.probe.meter import LiveBytesMeter, Origin, Result, origin_of
 
 _STATE = struct.Struct("<QQ")
@@ -153,7 +153,7 @@ def _is_composite(name: str) -> bool:
 
 @cache
 def _describe(operator: Any) -> _Operator:
-    require(operator.namespace != "_c10d_functional", f"the functional collective {operator}")
+    refuse_unless(operator.namespace != "_c10d_functional", f"the functional collective {operator}")
     family = operator.overloadpacket
     return _Operator(
         keeps_placement=operator.is_view or family in _TRANSFERS or operator.namespace == "c10d",

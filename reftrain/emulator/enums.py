@@ -7,7 +7,7 @@ when it is first named. Stand-ins go by a member's name, and refuse the names th
 from functools import cache
 from typing import Any
 
-from reftrain.emulator.refusal import require
+from reftrain.emulator.refusal import refuse_unless
 
 _MODULE = "transformer_engine_torch"
 
@@ -61,7 +61,7 @@ class _GrowingEnum(type):
         """An enum finds a member by its value. Anything else was meant to make an instance of a class."""
         known = {**_VALUES.get(cls.__name__, {}), **cls.__members__}
         names = [name for name, value in known.items() if args == (value,)]
-        require(names, f"{_MODULE}.{cls.__name__}")
+        refuse_unless(names, f"{_MODULE}.{cls.__name__}")
         return getattr(cls, names[0])
 
 

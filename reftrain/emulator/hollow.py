@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from reftrain.emulator.refusal import refuse, require
+from reftrain.emulator.refusal import refuse, refuse_unless
 
 aten = torch.ops.aten
 
@@ -48,11 +48,11 @@ class _Addresses:
         libc.mmap.restype = ctypes.c_ssize_t
         size, offset = ctypes.c_size_t(_ADDRESS_SPACE), ctypes.c_long(0)
         self._start: int = libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, offset)
-        require(self._start != -1, "a trace where address space is limited (see ulimit -v)")
+        refuse_unless(self._start != -1, "a trace where address space is limited (see ulimit -v)")
         self._used = 0
 
     def take(self, size: int) -> int:
-        require(size < _ADDRESS_SPACE // 2, f"a tensor of {size:,} bytes")
+        refuse_unless(size < _ADDRESS_SPACE // 2, f"a tensor of {size:,} bytes")
         if self._used + size > _ADDRESS_SPACE:
             self._used = _ADDRESS_SPACE // 2  # the first half has the weights, which are still alive
         address = self._start + self._used
@@ -187,7 +187,7 @@ def _untouched(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     schema = operator._schema
     given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
     written = [given.get(argument.name) for argument in schema.arguments if argument.is_write]
-    require(all(result.alias_info for result in schema.returns), f"{operator} without values")
+    refuse_unless(all(result.alias_info for result in schema.returns), f"{operator} without values")
     returned = written[: len(schema.returns)]
     return tuple(returned) if len(returned) > 1 else next(iter(returned), None)
 

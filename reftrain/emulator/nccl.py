@@ -21,7 +21,7 @@ from torch.distributed import distributed_c10d
 
 from reftrain.emulator.collectives import Exchange, Plan, Wire, by_rank, combine, move, rows, shards, to_everyone
 from reftrain.emulator.device import HOST, THREAD, is_wrapper, unseen
-from reftrain.emulator.refusal import refusing, require
+from reftrain.emulator.refusal import refuse_unless, refusing
 from reftrain.emulator.tensors import monkeypatch
 
 NCCL_VERSION = (2, 27, 7)
@@ -74,7 +74,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list):
         return [_plain(item) for item in value]
     if isinstance(value, Tensor):
-        require(not is_wrapper(type(value)), f"a collective on a {type(value).__name__}")
+        refuse_unless(not is_wrapper(type(value)), f"a collective on a {type(value).__name__}")
         return value.detach()
     return value
 
@@ -196,12 +196,12 @@ class ProcessGroupNCCL(dist.ProcessGroup):
     @_operation
     def send(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
         """NCCL has no tags."""
-        require(peer != self.rank(), "a send to the sender")
+        refuse_unless(peer != self.rank(), "a send to the sender")
         return self._issue(move("send", {peer: tensors[0]}, {}), peer=peer)
 
     @_operation
     def recv(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
-        require(peer != self.rank(), "a receive from the receiver")
+        refuse_unless(peer != self.rank(), "a receive from the receiver")
         return self._issue(move("send", {}, {peer: tensors[0]}), peer=peer)
 
     def _start_coalescing(self, device: torch.device) -> None:

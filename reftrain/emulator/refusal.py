@@ -36,8 +36,7 @@ def refuse(what: str) -> NoReturn:
         os._exit(error.exit_status)
 
 
-def require(condition: object, what: str) -> None:
-    """Refuse `what` unless the condition holds."""
+def refuse_unless(condition: object, what: str) -> None:
     if not condition:
         refuse(what)
 

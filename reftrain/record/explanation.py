@@ -12,11 +12,6 @@ LIBRARIES = "libraries' workspaces"
 NOT_SHARDED = "Gather cannot be turned on: it needs --use-distributed-optimizer."
 
 
-def mib(size: float) -> str:
-    """Without its sign, for a sentence that says which way it goes."""
-    return f"{abs(size) / 2**20:,.{0 if abs(size) >= 10 * 2**20 else 2}f} MiB"
-
-
 @dataclass(frozen=True)
 class Footprint:
     """One arm's bytes, on its fullest rank."""
@@ -91,6 +86,10 @@ class Explanation:
 
     def title_of(self, arm: str) -> str:
         return arm.replace("resume", "finetune") if self.fine_tunes else arm
+
+    def stacks(self) -> dict[str, dict[str, int]]:
+        """By each arm's title, what is alive at its highest."""
+        return {self.title_of(name): arm.highest() for name, arm in self.arms.items()}
 
     def __post_init__(self) -> None:
         self.notes[:] = [f"{note[:1].upper()}{note[1:].removesuffix('.')}." for note in self.notes]

@@ -59,6 +59,18 @@ def sketch_error(found: Sequence[float], expected: Sequence[float]) -> float:
     return relative(math.dist(found, expected), math.hypot(*expected))
 
 
+def mib(size: float | None, decimals: int, sign: str = "") -> str:
+    """The bare figure, for a table."""
+    return "-" if size is None else f"{size / 2**20:{sign},.{decimals}f}"
+
+
+def in_mib(size: float, sign: str = "") -> str:
+    """For a sentence. What would round to nothing is given in bytes."""
+    if 0 < abs(size) < 2**20 / 100:
+        return f"{size:{sign},.0f} bytes"
+    return f"{mib(size, 0 if abs(size) >= 10 * 2**20 else 2, sign)} MiB"
+
+
 @dataclass(frozen=True)
 class Allocation:
     """The tensors that one line of code made."""

@@ -1,12 +1,13 @@
 """An explanation as text: a table, a stacked picture and a sentence."""
 
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import accumulate, pairwise
 
 from reftrain.record.explanation import ACTIVATIONS, LIBRARIES, Explanation, Footprint
-from reftrain.record.model import Phase
-from reftrain.report.table import aligned, decimals_for, mib
+from reftrain.record.model import mib
+from reftrain.report.results import highest_of_each_kind, most
+from reftrain.report.text import aligned, decimals_for
 
 _WIDTH = 100
 _BAR = 72
@@ -34,19 +35,6 @@ _LETTERS = {
 }
 
 
-def _phase_peaks(arm: Footprint) -> dict[str, int]:
-    first = next((phase for phase in arm.phases if phase.name == "step"), None)
-    peaks: dict[str, int] = {}
-    for phase in arm.phases:
-        name = phase.name if phase.name != "step" else "first step" if phase is first else "steady step"
-        peaks[name] = max(peaks.get(name, 0), phase.peak_bytes)
-    return peaks
-
-
-def _most(arm: Footprint, figure: Callable[[Phase], int | None]) -> int | None:
-    return max(filter(None, map(figure, arm.phases)), default=None)
-
-
 def _table(explanation: Explanation, decimals: int) -> list[str]:
     arms = list(explanation.arms.values())
     rows = [["MiB", *map(explanation.title_of, explanation.arms)]]
@@ -70,14 +58,14 @@ def _table(explanation: Explanation, decimals: int) -> list[str]:
     add("Load peak", [arm.load_peak_bytes for arm in arms])
     add_terms([arm.loading or {} for arm in arms])
     add("Peak", [arm.peak_bytes for arm in arms])
-    add_terms([_phase_peaks(arm) for arm in arms])
-    if arms[0].stages[1:]:
+    add_terms([{kind: phase.peak_bytes for kind, phase in highest_of_each_kind(arm.phases).items()} for arm in arms])
+    if len(arms[0].stages) > 1:
         rows.append(["Peak by pipeline stage", *[""] * len(arms)])
         add_terms(
             [{f"stage {number}": stage.peak_bytes or 0 for number, stage in enumerate(arm.stages)} for arm in arms]
         )
-    add("Max reserved", [_most(arm, lambda phase: phase.reserved_bytes) for arm in arms])
-    add("nvidia-smi", [_most(arm, lambda phase: phase.nvml_bytes) for arm in arms])
+    add("Max reserved", [most(phase.reserved_bytes for phase in arm.phases) for arm in arms])
+    add("nvidia-smi", [most(phase.nvml_bytes for phase in arm.phases) for arm in arms])
     return aligned(rows, labels=1)
 
 
@@ -111,7 +99,7 @@ def _wrapped(text: str) -> list[str]:
 
 
 def render(explanation: Explanation) -> str:
-    stacks = {explanation.title_of(name): arm.highest() for name, arm in explanation.arms.items()}
+    stacks = explanation.stacks()
     largest = max(sum(terms.values()) for terms in stacks.values())
     decimals = decimals_for(largest)
     labels = {"resident_bytes": "At rest", "load_peak_bytes": "Load peak", "peak_bytes": "Peak"}

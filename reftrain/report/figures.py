@@ -1,12 +1,11 @@
-"""From a record to the figures that reports show."""
+"""From a record to what reports show of it: its figures, and what was tested."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import replace
 
 from reftrain.checks.peaks import first_telling_step
 from reftrain.record.model import Record
-from reftrain.report.results import Figures, Run
+from reftrain.report.results import Figures, Run, most
 
 _MOST_STEPS = 10_000
 
@@ -48,10 +47,6 @@ def _shown_losses(record: Record) -> dict[int, float]:
     return {step: loss for step, loss in values if step % stride == 0 or step == values.first_not_finite}
 
 
-def _most(sizes: Iterable[int | None]) -> int | None:
-    return max(filter(None, sizes), default=None)
-
-
 def _whole(size: float) -> int | None:
     return round(size) if math.isfinite(size) else None
 
@@ -62,11 +57,11 @@ def _with_probed_memory(figures: Figures, record: Record) -> Figures:
     return replace(
         figures,
         label=_probed_label(record),
-        peak_bytes=_most(phase.peak_bytes for phase in phases),
-        reserved_bytes=_most(phase.reserved_bytes for phase in phases),
-        nvml_bytes=_most(phase.nvml_bytes for phase in phases),
-        resting_bytes=_most(rank.phases[-1].resting_bytes for rank in record.ranks if rank.phases),
-        load_peak_bytes=_most(phase.peak_bytes for phase in record.phases("load")),
+        peak_bytes=most(phase.peak_bytes for phase in phases),
+        reserved_bytes=most(phase.reserved_bytes for phase in phases),
+        nvml_bytes=most(phase.nvml_bytes for phase in phases),
+        resting_bytes=most(rank.phases[-1].resting_bytes for rank in record.ranks if rank.phases),
+        load_peak_bytes=most(phase.peak_bytes for phase in record.phases("load")),
         phases=[max(same, key=lambda phase: phase.peak_bytes) for same in side_by_side],
     )
 
@@ -100,3 +95,28 @@ def figures_of(run: Run) -> Figures:
         losses=_shown_losses(record),
     )
     return _with_probed_memory(figures, record) if record.has("memory") else _with_logged_memory(figures, record)
+
+
+_LIBRARIES = {
+    "transformer_engine": "Transformer Engine",
+    "torch": "torch",
+    "triton": "Triton",
+    "cuda": "CUDA",
+    "python": "Python",
+}
+
+
+def what_was_tested(record: Record) -> str:
+    """In one sentence: the subject, its version, the device and the libraries."""
+    facts = record.environment
+    if record.subject == "reftrain":
+        subject = f"the reference trainer of reftrain {facts.get('reftrain')}"
+    elif facts.get("megatron"):
+        subject = f"Megatron {facts['megatron']}"
+    else:
+        return "Tested: Megatron, from its logs, which give neither its version nor the device."
+    if record.labels.get("load_fix") == "True":
+        subject += " and the load fix"
+    libraries = ", ".join(f"{title} {facts[name]}" for name, title in _LIBRARIES.items() if facts.get(name))
+    device = f" on {facts['device']}" if facts.get("device") else ""
+    return f"Tested: {subject}{device}{f', with {libraries}' if libraries else ''}."

@@ -24,9 +24,9 @@ def remove_reports(folder: Path, *, records_too: bool = False) -> None:
 
 def write_reports(results: Results, folder: Path) -> None:
     """All of them, or none."""
-    from reftrain.report import json_report, junit, markdown, page  # the plugin imports this file in every pytest run
+    from reftrain.report import for_programs, markdown, page  # the plugin imports this file in every pytest run
 
-    texts = [form.render(results) for form in (json_report, junit, markdown, page)]
+    texts = [render(results) for render in (for_programs.as_json, for_programs.as_junit, markdown.render, page.render)]
     _write_all(folder, dict(zip(_NAMES, texts, strict=True)))
 
 

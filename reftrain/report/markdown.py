@@ -3,9 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from reftrain.report import memory_table
 from reftrain.report.explanation import render as render_explanation
-from reftrain.report.outline import Entry, Section, sections, tally
+from reftrain.report.outline import LABEL_COLUMNS, Entry, Section, memory_captions, memory_table, sections, tally
 from reftrain.report.results import Results
 from reftrain.report.text import one_line, shortened, visible
 
@@ -51,8 +50,8 @@ def _blocks(section: Section) -> Iterator[str]:
         if entry.outcome != "passed":
             yield _entry(entry)
     if any(run.peak_bytes for run in section.runs):
-        yield _table(memory_table.table(section.runs), memory_table.LABEL_COLUMNS)
-        yield _text(" ".join(memory_table.captions(section.runs)))
+        yield _table(memory_table(section.runs), LABEL_COLUMNS)
+        yield _text(" ".join(memory_captions(section.runs)))
     if any(finding.outcome != "skipped" for finding in section.findings):
         yield _table([["Check", "Cases"], *([check, tally(same)] for check, same in section.checks.items())], labels=2)
     if section.explanation:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import get_args
 
 from reftrain.record.explanation import Explanation
-from reftrain.report.figures import figures_of
+from reftrain.record.model import mib
+from reftrain.report.figures import figures_of, what_was_tested
 from reftrain.report.results import Figures, Finding, Outcome, Results
-from reftrain.report.tested import what_was_tested
+from reftrain.report.text import decimals_for, one_line
 
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)  # the worst first
 
@@ -117,3 +118,41 @@ def fold(findings: Sequence[Finding]) -> list[Entry]:
 def _shared(texts: Iterable[str | None]) -> str | None:
     first, *others = set(texts)
     return None if others else first
+
+
+# The memory table has one row a run.
+
+_HEADER = ["Case", "Start", "Gather", "Overlap", "Max allocated", "Max reserved", "nvidia-smi", "At rest", "Load peak"]
+LABEL_COLUMNS = 4
+
+
+def memory_decimals(runs: Sequence[Figures]) -> int:
+    return decimals_for(max((run.peak_bytes or 0 for run in runs), default=0))
+
+
+def _cells(run: Figures, places: int) -> list[str]:
+    sizes = run.peak_bytes, run.reserved_bytes, run.nvml_bytes, run.resting_bytes, run.load_peak_bytes
+    return [
+        one_line(run.case),
+        {True: "checkpoint", False: "scratch", None: "?"}[run.resumed],
+        one_line(run.gather or "?").replace("reuse", "on + reuse"),
+        {True: "on", False: "off", None: "?"}[run.overlap],
+        *(mib(size, places) for size in sizes),
+    ]
+
+
+def memory_table(runs: Sequence[Figures]) -> list[list[str]]:
+    """The header first, and no column that is empty throughout."""
+    columns = zip(_HEADER, *(_cells(run, memory_decimals(runs)) for run in runs), strict=True)
+    kept = [column for index, column in enumerate(columns) if index < LABEL_COLUMNS or set(column[1:]) != {"-"}]
+    return [list(cells) for cells in zip(*kept, strict=True)]
+
+
+def memory_captions(runs: Sequence[Figures]) -> list[str]:
+    """How most of the figures came about, and then the exceptions."""
+    cases = defaultdict(list)
+    for run in runs:
+        cases[run.label].append(run.case)
+    usual, *others = sorted(cases, key=lambda one: -len(cases[one]))
+    exceptions = (f"But {', '.join(cases[other])}: {other}." for other in others)
+    return [one_line(caption) for caption in (f"MiB per rank; {usual}.", *exceptions)]

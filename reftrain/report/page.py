@@ -5,10 +5,10 @@ from markupsafe import Markup
 
 from reftrain import __version__
 from reftrain.record.explanation import Explanation
-from reftrain.report import explanation, loss_chart, memory_chart, memory_table, outline, timeline
+from reftrain.record.model import mib
+from reftrain.report import explanation, geometry, outline
 from reftrain.report.results import Results
-from reftrain.report.table import decimals_for, mib
-from reftrain.report.text import visible
+from reftrain.report.text import decimals_for, visible
 
 
 def _finalize(value: object) -> object:
@@ -27,10 +27,7 @@ def _render(template: str, **values: object) -> str:
     return environment.get_template(template).render(
         version=__version__,
         outline=outline,
-        memory_table=memory_table,
-        memory_chart=memory_chart,
-        loss_chart=loss_chart,
-        timeline=timeline,
+        geometry=geometry,
         explanation_text=explanation.render,
         decimals_for=decimals_for,
         mib=mib,

@@ -1,5 +1,6 @@
 """What a session of checks found. Every report is drawn from this. Imports no torch."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -9,6 +10,7 @@ from reftrain.record.model import Phase, Record
 # "no verdict": a run broke, or the evidence is not enough. "unchecked": there is no baseline to compare with.
 # "outdated": a run needs much less memory than its baseline allows. "skipped": the hardware is missing.
 Outcome = Literal["failed", "no verdict", "outdated", "unchecked", "skipped", "passed"]
+_KINDS_OF_PHASE = ("build", "load", "first step", "later steps", "evaluation", "save")
 
 
 @dataclass(frozen=True)
@@ -62,3 +64,16 @@ class Results:
         if "failed" in outcomes:
             return "failed"
         return "passed" if "passed" in outcomes and "no verdict" not in outcomes else "no verdict"
+
+
+def most(sizes: Iterable[int | None]) -> int | None:
+    return max(filter(None, sizes), default=None)
+
+
+def highest_of_each_kind(phases: Sequence[Phase]) -> dict[str, Phase]:
+    """The first step is a kind of its own, because it makes whatever is allocated on first use."""
+    by_kind: dict[str, list[Phase]] = {kind: [] for kind in _KINDS_OF_PHASE}
+    for phase in phases:
+        kind_of_step = "later steps" if by_kind["first step"] else "first step"
+        by_kind[kind_of_step if phase.name == "step" else phase.name].append(phase)
+    return {kind: max(same, key=lambda phase: phase.peak_bytes) for kind, same in by_kind.items() if same}

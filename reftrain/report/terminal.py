@@ -3,12 +3,10 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from reftrain.report import memory_table
 from reftrain.report.explanation import render
-from reftrain.report.outline import Entry, Section, sections, tally
+from reftrain.report.outline import LABEL_COLUMNS, Entry, Section, memory_captions, memory_table, sections, tally
 from reftrain.report.results import Results
-from reftrain.report.table import aligned
-from reftrain.report.text import one_line, shortened, visible
+from reftrain.report.text import aligned, one_line, shortened, visible
 
 _BRIEF_ENTRIES = 12
 _FULL_DETAILS = 20
@@ -26,8 +24,8 @@ def _blocks(section: Section, full: bool) -> Iterator[list[str]]:
     yield [group, "-" * min(len(group), 100)]
     yield [one_line(sentence) for sentence in [*section.tested, *section.changes]]
     if any(run.peak_bytes for run in section.runs):
-        yield aligned(memory_table.table(section.runs), memory_table.LABEL_COLUMNS)
-        yield memory_table.captions(section.runs)
+        yield aligned(memory_table(section.runs), LABEL_COLUMNS)
+        yield memory_captions(section.runs)
     if full:
         for _, same in groupby(section.entries, key=lambda entry: entry.outcome):
             yield [line for entry in same for line in _entry(entry, _first_details(entry), most_cases=4)]

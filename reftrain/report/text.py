@@ -1,9 +1,9 @@
-"""Text from logs, paths and flags, made safe to print."""
+"""Text made safe to print, since much of it comes from logs, paths and flags; and tables of it."""
 
 import os
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 # Control characters but tab and newline, overrides of the writing direction, and what UTF-8 or XML cannot hold.
 _INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -30,3 +30,17 @@ def _escaped(word: str) -> str:
 
 def shortened(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[:most]}... ({len(text) - most:,} more characters)"
+
+
+def decimals_for(largest: float) -> int:
+    """Enough to tell a tiny model's figures apart, and none for a real one's."""
+    return 0 if largest >= 2**30 else 3
+
+
+def aligned(rows: Sequence[Sequence[str]], labels: int) -> list[str]:
+    """The first `labels` columns go to the left, and the figures to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(cell.ljust(widths[i]) if i < labels else cell.rjust(widths[i]) for i, cell in enumerate(row)).rstrip()
+        for row in rows
+    ]

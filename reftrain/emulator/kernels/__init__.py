@@ -17,7 +17,7 @@ from reftrain.emulator.kernels import (
     quantization,
 )
 from reftrain.emulator.kernels.base import Launch, run_twin
-from reftrain.emulator.refusal import require
+from reftrain.emulator.refusal import refuse_unless
 
 
 def _by_name(*stand_ins: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
@@ -72,6 +72,6 @@ def launch_triton(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[st
     name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
     if MEMORY.tracing and name != _ROUTING_PADDING:
         return  # its caller has allocated its outputs
-    require(name in TRITON, f"the Triton kernel {function.__module__}.{function.__name__}")
+    refuse_unless(name in TRITON, f"the Triton kernel {function.__module__}.{function.__name__}")
     arguments = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
     run_twin(TRITON[name], Launch(name, arguments, grid))

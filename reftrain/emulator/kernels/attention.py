@@ -10,7 +10,7 @@ from torch import Tensor
 from reftrain.emulator import enums
 from reftrain.emulator.device import MEMORY
 from reftrain.emulator.kernels.base import Arguments, float_type, kernel, require_for_values
-from reftrain.emulator.refusal import require
+from reftrain.emulator.refusal import refuse_unless
 
 # The arguments are positional, and most releases add some. These are the newest lists; see `_bind`.
 _FORWARD = """
@@ -40,7 +40,7 @@ _MASKS = ("NVTE_NO_MASK", "NVTE_CAUSAL_MASK", "NVTE_CAUSAL_BOTTOM_RIGHT_MASK")
 def _bind(function: str, newest: str, values: Sequence[Any]) -> Arguments:
     generations = [[name for name in newest.split() if name not in absent] for absent in _ABSENT]
     by_count = {len(names): names for names in generations}
-    require(len(values) in by_count, f"{function} with {len(values)} arguments")
+    refuse_unless(len(values) in by_count, f"{function} with {len(values)} arguments")
     return Arguments(function, dict(zip(by_count[len(values)], values, strict=True)))
 
 
@@ -65,7 +65,7 @@ class _Attention(NamedTuple):
         batch, heads, length, _ = tensors[0].shape
         for starts in self.cu_seqlens:
             whole = starts.tolist() == list(range(0, (batch + 1) * length, length))
-            require(whole, "attention over sequences of different lengths")
+            refuse_unless(whole, "attention over sequences of different lengths")
         return [tensor.repeat_interleave(heads // tensor.shape[1], 1) for tensor in tensors]
 
     def scores(self, q: Tensor, k: Tensor) -> Tensor:
@@ -88,15 +88,17 @@ def _read(arguments: Arguments, *, is_training: bool) -> _Attention:
     """What the forward and the backward pass have in common."""
     layout = arguments["layout"].name
     orders = {part[:2] for part in layout.split("_")[1:]}
-    require(orders in ({"SB"}, {"BS"}), f"attention in the layout {layout}")
+    refuse_unless(orders in ({"SB"}, {"BS"}), f"attention in the layout {layout}")
     order = orders.pop()
     mask = arguments["mask_type"].name
     require_for_values(mask in _MASKS, f"attention with {mask}")
     bias, softmax = arguments["bias_type"].name, arguments["softmax_type"].name
-    require(bias == "NVTE_NO_BIAS", f"attention with {bias}")
+    refuse_unless(bias == "NVTE_NO_BIAS", f"attention with {bias}")
     require_for_values(softmax == "NVTE_VANILLA_SOFTMAX", f"attention with {softmax}")
     for name in ("o_format", "do_format"):
-        require(name not in arguments or arguments[name].name == f"NVTE_{order}HD", f"attention with another {name}")
+        refuse_unless(
+            name not in arguments or arguments[name].name == f"NVTE_{order}HD", f"attention with another {name}"
+        )
     arguments.require_off("s_quantizer", "cuda_graph")
     for name in ("cu_seqlens_q_padded", "cu_seqlens_kv_padded"):
         require_for_values(arguments[name] is None, f"{arguments.function} with {name}")
@@ -105,7 +107,7 @@ def _read(arguments: Arguments, *, is_training: bool) -> _Attention:
 
     q, k, v = arguments["q"], arguments["k"], arguments["v"]
     dtypes = {q.dtype, k.dtype, v.dtype, arguments["fake_dtype"]}
-    require(dtypes in ({torch.bfloat16}, {torch.float16}), f"fused attention in {dtypes}")
+    refuse_unless(dtypes in ({torch.bfloat16}, {torch.float16}), f"fused attention in {dtypes}")
     sequence_axis = order.index("S")
     lengths = {q.shape[sequence_axis], k.shape[sequence_axis], arguments["max_seqlen_q"], arguments["max_seqlen_kv"]}
     require_for_values(len(lengths) == 1, "attention with more or fewer keys than queries")
@@ -180,9 +182,11 @@ def fused_attn_bwd(*values: Any) -> list[Tensor | None]:
     arguments.require_off("dp_quantizer", "dqkv_quantizer")
     arguments.ignore("deterministic")  # it always is
     if "gradient_dtype" in arguments:
-        require(float_type(arguments["gradient_dtype"]) == attention.q.dtype, "attention's gradient in another dtype")
+        refuse_unless(
+            float_type(arguments["gradient_dtype"]) == attention.q.dtype, "attention's gradient in another dtype"
+        )
     layout = arguments["gradient_layout" if "gradient_layout" in arguments else "layout"].name
-    require(layout[:7] == arguments["layout"].name[:7], f"attention's gradient in the layout {layout}")
+    refuse_unless(layout[:7] == arguments["layout"].name[:7], f"attention's gradient in the layout {layout}")
     out, gradient, saved = arguments["o"], arguments["do"], arguments["saved"]
     arguments.finish()
     results = _packed_like([attention.q, attention.k, attention.v], layout)
@@ -268,8 +272,8 @@ def _softmax_gradient(gradient: Tensor, probabilities: Tensor, scale: float) -> 
 
 
 def scaled_masked_softmax_forward(scores: Tensor, mask: Tensor, scale: float | Tensor) -> Tensor:
-    require(scores.dim() == mask.dim() == 4, "a masked softmax of other than four dimensions")
-    require(
+    refuse_unless(scores.dim() == mask.dim() == 4, "a masked softmax of other than four dimensions")
+    refuse_unless(
         scores.element_size() == 2 and mask.dtype == torch.bool, f"a masked softmax of {scores.dtype}, {mask.dtype}"
     )
     scores = scores.contiguous()

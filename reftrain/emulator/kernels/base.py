@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from reftrain.emulator.device import MEMORY, THREAD, is_wrapper, on_gpu, unseen
-from reftrain.emulator.refusal import refuse, require
+from reftrain.emulator.refusal import refuse, refuse_unless
 
 Parameters = ParamSpec("Parameters")
 
@@ -42,17 +42,17 @@ def kernel(arithmetic: Callable[Parameters, None]) -> Callable[Parameters, None]
 
 def require_for_values(condition: object, what: str) -> None:
     """For what changes only a kernel's arithmetic, which a trace skips."""
-    require(condition or MEMORY.tracing, what)
+    refuse_unless(condition or MEMORY.tracing, what)
 
 
 def float_type(te_dtype: Any) -> torch.dtype:
-    require(te_dtype.name in _FLOATS, f"the dtype {te_dtype.name} for a tensor without scales")
+    refuse_unless(te_dtype.name in _FLOATS, f"the dtype {te_dtype.name} for a tensor without scales")
     return _FLOATS[te_dtype.name]
 
 
 def as_matrix(tensor: Tensor) -> Tensor:
     """Compiled kernels take a pointer, and read it as contiguous rows whatever the strides are."""
-    require(tensor.is_contiguous(), "a tensor that is not contiguous, in a kernel that ignores strides")
+    refuse_unless(tensor.is_contiguous(), "a tensor that is not contiguous, in a kernel that ignores strides")
     return tensor.view(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
@@ -68,7 +68,7 @@ class Arguments:
         return name in self.values
 
     def __getitem__(self, name: str) -> Any:
-        require(name in self.values, f"{self.function} without the argument {name}")
+        refuse_unless(name in self.values, f"{self.function} without the argument {name}")
         self._unread.discard(name)
         return self.values[name]
 
@@ -87,7 +87,7 @@ class Arguments:
                 refuse(f"{self.function} with {name}")
 
     def finish(self) -> None:
-        require(not self._unread, f"{self.function} with {', '.join(sorted(self._unread))}")
+        refuse_unless(not self._unread, f"{self.function} with {', '.join(sorted(self._unread))}")
 
 
 class Launch(Arguments):

@@ -16,7 +16,7 @@ from torch import Tensor
 from reftrain.emulator import enums, hollow
 from reftrain.emulator.device import MEMORY
 from reftrain.emulator.kernels.base import as_matrix, require_for_values
-from reftrain.emulator.refusal import refuse, require
+from reftrain.emulator.refusal import refuse, refuse_unless
 from reftrain.trainer.kernels.plain import dequantize, quantize_blocks
 from reftrain.trainer.mxfp8 import ELEMENTS, Blocks
 
@@ -223,7 +223,7 @@ def _buffer_shapes(shape: Sequence[int], orientation: str) -> dict[str, Sequence
 
 
 def _check(quantizer: Any) -> None:
-    require(quantizer.dtype.name in _ELEMENTS, f"MXFP8 with elements of {quantizer.dtype.name}")
+    refuse_unless(quantizer.dtype.name in _ELEMENTS, f"MXFP8 with elements of {quantizer.dtype.name}")
     require_for_values(not getattr(quantizer, "with_2d_quantization", False), "MXFP8 with two-dimensional blocks")
 
 
@@ -232,7 +232,7 @@ def _blocks(tensor: Any, orientation: str) -> Blocks | None:
     data = getattr(tensor, f"_{orientation}_data")
     if data is None:
         return None
-    require(not getattr(tensor, SWIZZLED, False), "MXFP8 scales that are swizzled for the GEMM")
+    refuse_unless(not getattr(tensor, SWIZZLED, False), "MXFP8 scales that are swizzled for the GEMM")
     data = as_matrix(data).view(_ELEMENTS[tensor._fp8_dtype.name])
     rows, columns = data.shape
     scales = getattr(tensor, f"_{orientation}_scale_inv")

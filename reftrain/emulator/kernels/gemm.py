@@ -13,7 +13,7 @@ from torch import Tensor
 
 from reftrain.emulator.kernels.base import as_matrix, float_type, kernel
 from reftrain.emulator.kernels.quantization import Operand, is_quantized, operand, quantize, sum_rows
-from reftrain.emulator.refusal import require
+from reftrain.emulator.refusal import refuse_unless
 
 
 class _Product:
@@ -30,11 +30,11 @@ class _Product:
         self, out: Tensor, *, alpha: float = 1.0, beta: float = 0.0, bias: Tensor | None = None, grad: bool = False
     ) -> None:
         """With `grad`, the bias is an output: the gradient of a layer's bias, beside that of its weight."""
-        require(not is_quantized(out), "a GEMM into a quantized tensor")
+        refuse_unless(not is_quantized(out), "a GEMM into a quantized tensor")
         if out.numel() != math.prod(self.shape) or out.shape[-1] != self.shape[-1]:
             raise RuntimeError(f"GEMM output has invalid dims (expected {self.shape}, got {tuple(out.shape)})")
         if grad and bias is not None:
-            require(self.transpose_b, "a bias gradient outside the weight gradient's GEMM")
+            refuse_unless(self.transpose_b, "a bias gradient outside the weight gradient's GEMM")
             sum_rows(self.b, bias, False)
             bias = None
         _multiply(self.a, self.transpose_a, self.b, self.transpose_b, out, alpha, beta, bias)
@@ -87,9 +87,9 @@ def generic_gemm(
     beta: float | None = None,
 ) -> list[Any]:
     """`bias_type` and `gelu_in` are used only with `gelu`, and `comm_type` only with `comm_overlap`."""
-    require(not gelu, "a GEMM fused with GELU")
-    require(comm_overlap is None and extra_output is None and not bulk_overlap, "a GEMM with user buffers")
-    require(quantizer is None or out is None, "a GEMM into a quantized tensor")
+    refuse_unless(not gelu, "a GEMM fused with GELU")
+    refuse_unless(comm_overlap is None and extra_output is None and not bulk_overlap, "a GEMM with user buffers")
+    refuse_unless(quantizer is None or out is None, "a GEMM into a quantized tensor")
     if beta is None:
         beta = float(accumulate)
     if beta and not accumulate:
@@ -97,7 +97,7 @@ def generic_gemm(
 
     product = _Product(a, transpose_a, b, transpose_b)
     if out is None:
-        require(output_dtype is not None or not is_quantized(a), "a GEMM with an FP8 output")
+        refuse_unless(output_dtype is not None or not is_quantized(a), "a GEMM with an FP8 output")
         dtype = a.dtype if output_dtype is None else float_type(output_dtype)
         out = product.a.data.new_empty(product.shape, dtype=dtype)
     elif output_dtype is not None and float_type(output_dtype) != out.dtype:
@@ -130,12 +130,12 @@ def te_general_grouped_gemm(
     math_sm_count: int,
 ) -> Sequence[Tensor]:
     """Like the real one, it takes the groups' sizes from the operands and never reads `m_splits`."""
-    require(not any(tensor.numel() for tensor in pre_gelu_outputs), "a grouped GEMM fused with GELU")
-    require(outputs is not None, "a grouped GEMM without outputs")
+    refuse_unless(not any(tensor.numel() for tensor in pre_gelu_outputs), "a grouped GEMM fused with GELU")
+    refuse_unless(outputs is not None, "a grouped GEMM without outputs")
     assert outputs is not None
     products = [_Product(a, transpose_a, b, transpose_b) for a, b in zip(a_list, b_list, strict=True)]
     if single_output:
-        require(outputs[0].dtype == float_type(output_dtype), "a grouped GEMM into a tensor of another dtype")
+        refuse_unless(outputs[0].dtype == float_type(output_dtype), "a grouped GEMM into a tensor of another dtype")
         rows = [product.shape[0] for product in products]
         outputs = as_matrix(outputs[0].detach())[: sum(rows)].split(rows)
     for product, out, bias in zip(products, outputs, biases, strict=True):
@@ -145,10 +145,12 @@ def te_general_grouped_gemm(
 
 def wgrad_gemm_accum_fp32(input: Tensor, output_gradient: Tensor, main_gradient: Tensor) -> None:
     """Apex's product that adds a weight's gradient to its buffer."""
-    require(main_gradient.dtype == torch.float32, f"wgrad_gemm_accum_fp32 into {main_gradient.dtype}")
+    refuse_unless(main_gradient.dtype == torch.float32, f"wgrad_gemm_accum_fp32 into {main_gradient.dtype}")
     _Product(input, False, output_gradient, True).write(main_gradient, beta=1.0)
 
 
 def wgrad_gemm_accum_fp16(input: Tensor, output_gradient: Tensor, main_gradient: Tensor) -> None:
-    require(main_gradient.dtype == input.dtype, f"wgrad_gemm_accum_fp16 from {input.dtype} into {main_gradient.dtype}")
+    refuse_unless(
+        main_gradient.dtype == input.dtype, f"wgrad_gemm_accum_fp16 from {input.dtype} into {main_gradient.dtype}"
+    )
     _Product(input, False, output_gradient, True).write(main_gradient, beta=1.0)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from reftrain.emulator.kernels.base import Launch, as_matrix, float_type, kernel, require_for_values
 from reftrain.emulator.kernels.quantization import convert, create, operand
-from reftrain.emulator.refusal import require
+from reftrain.emulator.refusal import refuse_unless
 
 # LayerNorm and RMSNorm, which is LayerNorm without a mean or a bias. `sm_margin` changes only the speed.
 
@@ -152,8 +152,8 @@ def _rope(
     backward: bool,
 ) -> Tensor:
     """`cu_seqlens` is used only for packed sequences, and `cp_rank` only with context parallelism."""
-    require(layout.name in ("NVTE_SBHD", "NVTE_BSHD"), f"RoPE in the format {layout.name}")
-    require(start_positions is None, "RoPE with start positions")
+    refuse_unless(layout.name in ("NVTE_SBHD", "NVTE_BSHD"), f"RoPE in the format {layout.name}")
+    refuse_unless(start_positions is None, "RoPE with start positions")
     require_for_values(cp_size == 1, "RoPE with context parallelism")
     if angles.dtype != torch.float32 or angles.shape[1:3] != (1, 1):
         raise RuntimeError("RoPE expects fp32 angles of the shape [positions, 1, 1, width]")
@@ -164,14 +164,14 @@ def _rope(
 
 
 def fused_rope_forward(source: Tensor, angles: Tensor, *options: Any) -> Tensor:
-    require(len(options) == 6, f"fused_rope_forward with {len(options) + 2} arguments")
+    refuse_unless(len(options) == 6, f"fused_rope_forward with {len(options) + 2} arguments")
     return _rope(source, angles, *options, backward=False)
 
 
 def fused_rope_backward(gradient: Tensor, angles: Tensor, *options: Any) -> Tensor:
     if len(options) == 5:  # early releases have no start positions here
         options = (None, *options)
-    require(len(options) == 6, f"fused_rope_backward with {len(options) + 2} arguments")
+    refuse_unless(len(options) == 6, f"fused_rope_backward with {len(options) + 2} arguments")
     return _rope(gradient, angles, *options, backward=True)
 
 

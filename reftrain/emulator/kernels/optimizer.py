@@ -11,20 +11,20 @@ import torch
 from torch import Tensor
 
 from reftrain.emulator.kernels.base import kernel
-from reftrain.emulator.refusal import require
+from reftrain.emulator.refusal import refuse_unless
 
 Lists = Sequence[Sequence[Tensor]]
 
 
 def _flat(tensor: Tensor) -> Tensor:
-    require(tensor.is_contiguous(), "a multi-tensor kernel on a tensor that is not contiguous")
+    refuse_unless(tensor.is_contiguous(), "a multi-tensor kernel on a tensor that is not contiguous")
     return tensor.view(-1)
 
 
 def _check_lists(name: str, lists: Lists, counts: tuple[int, ...]) -> None:
-    require(len(lists) in counts, f"{name} with {len(lists)} lists")
+    refuse_unless(len(lists) in counts, f"{name} with {len(lists)} lists")
     for tensors in lists:
-        require(len({tensor.dtype for tensor in tensors}) == 1, f"{name} on a list that is empty or mixes dtypes")
+        refuse_unless(len({tensor.dtype for tensor in tensors}) == 1, f"{name} on a list that is empty or mixes dtypes")
 
 
 class _Adam(NamedTuple):
@@ -77,7 +77,7 @@ def _adam_with_remainders(lists: Lists, adam: _Adam) -> None:
 
 
 def _settings(name: str, values: Sequence[float]) -> _Adam:
-    require(len(values) == len(_Adam._fields), f"{name} with {len(values) + 3} arguments")
+    refuse_unless(len(values) == len(_Adam._fields), f"{name} with {len(values) + 3} arguments")
     return _Adam._make(values)
 
 
@@ -93,7 +93,7 @@ def multi_tensor_adam_param_remainder(
     name = "multi_tensor_adam_param_remainder"
     _check_lists(name, tensor_lists, (5,))
     dtypes = (tensor_lists[1][0].dtype, tensor_lists[4][0].dtype)
-    require(dtypes == (torch.bfloat16, torch.int16), f"{name} on parameters and remainders of {dtypes}")
+    refuse_unless(dtypes == (torch.bfloat16, torch.int16), f"{name} on parameters and remainders of {dtypes}")
     _adam_with_remainders(tensor_lists, _settings(name, settings))
 
 
@@ -134,5 +134,5 @@ def multi_tensor_scale(chunk_size: int, noop_flag: Tensor, tensor_lists: Lists, 
 
 def multi_tensor_scale_tensor(chunk_size: int, is_infinite: Tensor, tensor_lists: Lists, scale: Tensor) -> None:
     _check_lists("multi_tensor_scale_tensor", tensor_lists, (2,))
-    require(scale.dtype == torch.float32, f"multi_tensor_scale_tensor by a factor of {scale.dtype}")
+    refuse_unless(scale.dtype == torch.float32, f"multi_tensor_scale_tensor by a factor of {scale.dtype}")
     _scale(tensor_lists, scale, is_infinite)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from reftrain.emulator.kernels.base import Launch, as_matrix, kernel
-from reftrain.emulator.refusal import require
+from reftrain.emulator.refusal import refuse_unless
 
 
 @kernel
@@ -23,12 +23,12 @@ def _copy_groups(source: Tensor, out: Tensor, source_rows: Sequence[int], out_ro
 
 
 def fused_multi_row_padding(input: Tensor, output: Tensor, rows: Sequence[int], padded_rows: Sequence[int]) -> None:
-    require(input.dtype == output.dtype, "padding rows into another dtype")
+    refuse_unless(input.dtype == output.dtype, "padding rows into another dtype")
     _copy_groups(input, output, rows, padded_rows)
 
 
 def fused_multi_row_unpadding(input: Tensor, output: Tensor, padded_rows: Sequence[int], rows: Sequence[int]) -> None:
-    require(input.dtype == output.dtype, "unpadding rows into another dtype")
+    refuse_unless(input.dtype == output.dtype, "unpadding rows into another dtype")
     _copy_groups(input, output, padded_rows, rows)
 
 
@@ -149,7 +149,7 @@ def _map_chunks(launch: Launch) -> None:
     count = launch["num_splits"]
     sizes = launch.view("split_sizes_ptr", (count,), 1).tolist()
     order = launch.view("sorted_indices_ptr", (count,), 1).tolist()
-    require(sum(sizes) == launch.programs, "sorting chunks that do not cover the rows")
+    refuse_unless(sum(sizes) == launch.programs, "sorting chunks that do not cover the rows")
     rows = torch.arange(launch.programs, dtype=torch.int32)
     chunks = rows.split(sizes)
     launch["dst_rows_ptr"][torch.cat([chunks[number] for number in order])] = rows

@@ -10,7 +10,7 @@ from torch import Tensor
 from reftrain.emulator.device import is_wrapper
 from reftrain.emulator.kernels.base import as_matrix, float_type, kernel, require_for_values
 from reftrain.emulator.kernels.formats import Blockwise, Format, Mxfp8, Nvfp4, PerTensor
-from reftrain.emulator.refusal import require
+from reftrain.emulator.refusal import refuse_unless
 
 # By the class of the quantizer.
 FORMATS: dict[str, Format] = {
@@ -24,7 +24,7 @@ FORMATS: dict[str, Format] = {
 
 def format_of_quantizer(quantizer: Any) -> Format:
     name = type(quantizer).__name__
-    require(name in FORMATS, f"the recipe of {name}")
+    refuse_unless(name in FORMATS, f"the recipe of {name}")
     require_for_values(isinstance(FORMATS[name], Mxfp8), f"the recipe of {name}")
     return FORMATS[name]
 
@@ -40,7 +40,7 @@ def _format_of_class(kind: type) -> Format | None:
     for candidate in FORMATS.values():
         if names.intersection(candidate.light_classes):
             return candidate
-    require(issubclass(kind, Tensor) and not is_wrapper(kind), f"a kernel on a {kind.__name__}")
+    refuse_unless(issubclass(kind, Tensor) and not is_wrapper(kind), f"a kernel on a {kind.__name__}")
     return None
 
 
@@ -66,7 +66,7 @@ def operand(tensor: Any) -> Operand:
     form = _format_of(tensor)
     if form:
         return Operand(form.data(tensor), partial(form.read, tensor), partial(form.write, tensor))
-    require(tensor.is_floating_point() and tensor.itemsize > 1, f"a kernel on a plain tensor of {tensor.dtype}")
+    refuse_unless(tensor.is_floating_point() and tensor.itemsize > 1, f"a kernel on a plain tensor of {tensor.dtype}")
     return Operand(tensor, partial(_read_plain, tensor), partial(_write_plain, tensor))
 
 
@@ -99,7 +99,7 @@ def sum_rows(matrix: Operand, out: Tensor, rowwise: bool | None = None) -> None:
 
 
 def quantize(tensor: Tensor, quantizer: Any, output: Any = None, noop: Tensor | None = None) -> Any:
-    require(not is_quantized(tensor), "quantizing a tensor that is quantized already")
+    refuse_unless(not is_quantized(tensor), "quantizing a tensor that is quantized already")
     tensor = tensor.detach().contiguous()
     if output is None:
         output = create(quantizer, tensor.shape, tensor.dtype, tensor.device)

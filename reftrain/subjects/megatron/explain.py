@@ -7,8 +7,8 @@ from reftrain.config.arms import FOUR_ARMS
 from reftrain.config.flags import left_out
 from reftrain.config.launch_files.command import Launch
 from reftrain.errors import InputError
-from reftrain.record.explanation import NO_FP8, NOT_SHARDED, Explanation, Footprint, mib
-from reftrain.record.model import Record
+from reftrain.record.explanation import NO_FP8, NOT_SHARDED, Explanation, Footprint
+from reftrain.record.model import Record, in_mib
 from reftrain.subjects.megatron import formulas
 from reftrain.subjects.megatron.arguments import Arguments
 from reftrain.subjects.megatron.launch import is_fine_tuning, ranks_of
@@ -69,7 +69,7 @@ def load_advice(run: Record) -> list[str]:
 
 def _load_terms(loading: formulas.Terms | None) -> str:
     terms = {name.removeprefix("load: "): size for name, size in (loading or {}).items() if name.startswith("load: ")}
-    *others, last = [f"{mib(size)} of {name}" for name, size in terms.items() if size] or [""]
+    *others, last = [f"{in_mib(size)} of {name}" for name, size in terms.items() if size] or [""]
     return f"{', '.join(others)} and {last}" if others else last
 
 
@@ -105,7 +105,7 @@ def _explain(launch: Launch, arguments: Sequence[str], release: Traits, *, fixed
     else:
         figures["load_peak_bytes"] = "predicted"
         if (room := on.load_peak_bytes - on.resident_bytes) > 0:
-            notes.append(f"With gather, the load sets the run's peak unless they take more than {mib(room)}.")
+            notes.append(f"With gather, the load sets the run's peak unless they take more than {in_mib(room)}.")
     if _load_terms(on.loading):
         whose = "With gather, the" if formulas.can_gather(spec) else "The"
         notes.append(f"{whose} load holds {_load_terms(on.loading)}.")
@@ -126,12 +126,12 @@ def _explain(launch: Launch, arguments: Sequence[str], release: Traits, *, fixed
 
 def _at_rest(off: Footprint, on: Footprint, quantized: int) -> str:
     saved = off.resident_bytes - on.resident_bytes
-    clause = f"At rest, gather {'saves' if saved > 0 else 'costs'} {mib(saved)} a rank: it drops "
-    clause += f"{mib(2 * quantized)} of bf16 weights"
+    clause = f"At rest, gather {'saves' if saved > 0 else 'costs'} {in_mib(abs(saved))} a rank: it drops "
+    clause += f"{in_mib(2 * quantized)} of bf16 weights"
     if (dropped := off.resident["FP8 weights"] - on.resident["FP8 weights"]) > 0:
-        clause += f" and, between steps, {mib(dropped)} of FP8 weights in their second orientation"
+        clause += f" and, between steps, {in_mib(dropped)} of FP8 weights in their second orientation"
     if twice := on.resident["bf16 weights, a second time"]:
-        clause += f", but holds {mib(twice)} of unquantized weights twice"
+        clause += f", but holds {in_mib(twice)} of unquantized weights twice"
     return clause
 
 
@@ -143,8 +143,10 @@ def _on_a_load(off: Footprint, on: Footprint, start: str) -> str:
     if on.resident_bytes >= sum(on.loading.values()):
         return f"; on {start} nothing changes, because the load stays below that."
     if not on.loading["load: FP8 weights dequantized"]:
-        return f"; on {start} it peaks {mib(cost)} higher, because without gather the FP8 weights come after the load."
+        return (
+            f"; on {start} it peaks {in_mib(cost)} higher, because without gather the FP8 weights come after the load."
+        )
     return (
-        f"; on {start} it does not pay, and peaks {mib(cost)} higher, "
+        f"; on {start} it does not pay, and peaks {in_mib(cost)} higher, "
         "because loading also holds a dequantized copy of every FP8 weight."
     )

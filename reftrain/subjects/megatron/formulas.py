@@ -7,11 +7,19 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from reftrain.subjects.megatron.parameters import Parameter, stage_parameters
 from reftrain.subjects.megatron.spec import MegatronSpec
 
 Terms = dict[str, int]
+
+
+class _BufferKey(NamedTuple):
+    """FP8 parameters have buffers of their own, and so do experts."""
+
+    fp8: bool
+    expert: bool
 
 
 @dataclass(frozen=True)
@@ -94,14 +102,13 @@ def predict_stage(spec: MegatronSpec, stage: int, gather: bool) -> Iterator[Pred
     elements = sum(parameter.elements for parameter in quantized)
     rowwise, columnwise = (sum(_fp8_bytes(spec, weight)[way] for weight in quantized) for way in (0, 1))
 
-    # FP8 parameters have buffers of their own, and so do experts.
-    members: dict[tuple[bool, bool], list[Parameter]] = defaultdict(list)
+    members: dict[_BufferKey, list[Parameter]] = defaultdict(list)
     for parameter in parameters:
-        members[gather and parameter.quantizable, parameter.expert].append(parameter)
+        members[_BufferKey(fp8=gather and parameter.quantizable, expert=parameter.expert)].append(parameter)
     split = {False: spec.tensor_parallel, True: spec.expert_parallel * spec.expert_tensor_parallel}
     bucket = spec.bucket_elements if stage == 0 else None
-    buffers = {key: _Buffer(spec, group, ranks // split[key[1]], bucket) for key, group in members.items()}
-    bf16 = 2 * sum(buffer.elements for (is_fp8, _), buffer in buffers.items() if not is_fp8)
+    buffers = {key: _Buffer(spec, group, ranks // split[key.expert], bucket) for key, group in members.items()}
+    bf16 = 2 * sum(buffer.elements for key, buffer in buffers.items() if not key.fp8)
     plain = sum(parameter.elements for parameter in parameters) - elements
     halves = sum(parameter.elements for parameter in parameters if parameter.halves)
     plain_twice = gather and spec.recipe == "mxfp8" and release.reuse_holds_plain_weights_twice
@@ -110,7 +117,7 @@ def predict_stage(spec: MegatronSpec, stage: int, gather: bool) -> Iterator[Pred
 
     for rank in range(ranks):
         places = [
-            (buffer, rank // split[expert] if spec.sharded_optimizer else 0) for (_, expert), buffer in buffers.items()
+            (buffer, rank // split[key.expert] if spec.sharded_optimizer else 0) for key, buffer in buffers.items()
         ]
         shard = sum(buffer.owned[place] for buffer, place in places)
         resting = {

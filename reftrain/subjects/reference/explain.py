@@ -10,8 +10,8 @@ from reftrain.config.flags import Flags, left_out
 from reftrain.config.launch_files.command import Launch
 from reftrain.config.resolve import resolve
 from reftrain.config.spec import Spec
-from reftrain.record.explanation import NO_FP8, NOT_SHARDED, Explanation, Footprint, mib
-from reftrain.record.model import Record
+from reftrain.record.explanation import NO_FP8, NOT_SHARDED, Explanation, Footprint
+from reftrain.record.model import Record, in_mib
 from reftrain.subjects.megatron.launch import ranks_of
 from reftrain.subjects.reference import ledger
 from reftrain.subjects.reference.dry_run.jobs import with_gather
@@ -75,8 +75,10 @@ def _reference_verdict(arms: dict[str, Footprint]) -> str:
     saved = min(peaks[f"{start}-off"] - peaks[f"{start}-on"] for start in ("scratch", "resume"))
     at_rest = arms["scratch-off"].resident_bytes - arms["scratch-on"].resident_bytes
     if saved <= 0:
-        return f"Gather does not pay: it saves {mib(at_rest)} a rank at rest, but the peak rises by {mib(saved)}."
+        return (
+            f"Gather does not pay: it saves {in_mib(at_rest)} a rank at rest, but the peak rises by {in_mib(-saved)}."
+        )
     return (
-        f"Gather pays: with no bf16 copy of the quantized weights, a rank holds {mib(at_rest)} less at rest and peaks "
-        f"at least {mib(saved)} ({saved / peaks['scratch-off']:.1%}) lower, from scratch and resumed."
+        f"Gather pays: with no bf16 copy of the quantized weights, a rank holds {in_mib(at_rest)} less at rest and "
+        f"peaks at least {in_mib(saved)} ({saved / peaks['scratch-off']:.1%}) lower, from scratch and resumed."
     )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from reftrain.emulator.device import MEMORY
-from reftrain.emulator.refusal import require
+from reftrain.emulator.refusal import refuse_unless
 
 
 def tokens_per_expert(tokens: int, experts: int, top_k: int, local: int, imbalance: float) -> list[int]:
@@ -39,7 +39,7 @@ def route_evenly(router: Any, imbalance: float) -> None:
     def given_choices(self: Any, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
         probabilities, routing_map = routing(self, *arguments, **options)
         config = self.config
-        require(routing_map.dtype == torch.bool, "a trace of a router that gives indices")
+        refuse_unless(routing_map.dtype == torch.bool, "a trace of a router that gives indices")
         tokens, experts = routing_map.shape
         local = experts // config.expert_model_parallel_size
         counts = tokens_per_expert(tokens, experts, config.moe_router_topk, local, imbalance)
@@ -55,7 +55,9 @@ def insist_on_tokens(chunks: list[Any]) -> None:
     """An unknown router or dispatcher could lose the choices, and the experts would seem to cost nothing."""
 
     def check(experts: Any, inputs: tuple[Tensor, ...]) -> None:
-        require(not inputs or inputs[0].numel(), "a trace of this router and dispatcher: no token reached the experts")
+        refuse_unless(
+            not inputs or inputs[0].numel(), "a trace of this router and dispatcher: no token reached the experts"
+        )
 
     for chunk in chunks:
         for name, module in chunk.named_modules():

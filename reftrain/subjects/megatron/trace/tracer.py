@@ -8,7 +8,7 @@ from typing import Any
 
 from reftrain.config.terms import PhaseName
 from reftrain.emulator.device import MEMORY
-from reftrain.emulator.refusal import require
+from reftrain.emulator.refusal import refuse_unless
 from reftrain.probe.recorder import PhaseMemory
 from reftrain.record.explanation import LIBRARIES, Footprint
 from reftrain.subjects.megatron.adapter import MegatronAdapter
@@ -50,7 +50,7 @@ class Tracer:
             ("save_checkpoint", self._save),
         ):
             function = getattr(training, name, None)
-            require(function, f"a trace of a Megatron whose training module has no {name}")
+            refuse_unless(function, f"a trace of a Megatron whose training module has no {name}")
             setattr(training, name, functools.wraps(function)(functools.partial(wrapper, function)))  # type: ignore[arg-type]
 
     @property
@@ -67,7 +67,7 @@ class Tracer:
         if self._memory.phases:
             return
         stage = import_module("megatron.core.parallel_state").get_pipeline_model_parallel_rank()
-        require(stage == self._orders.stage, "a trace of this order of ranks")
+        refuse_unless(stage == self._orders.stage, "a trace of this order of ranks")
         self._adapter.found(model_and_optimizer)
         modules = (module for chunk in self._adapter.chunks for module in chunk.modules())
         self.vocabulary = next((module.vocab_size for module in modules if hasattr(module, "vocab_size")), None)

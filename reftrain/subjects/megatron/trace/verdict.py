@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from reftrain.emulator.gpus import Properties
-from reftrain.record.explanation import Footprint, mib
+from reftrain.record.explanation import Footprint
+from reftrain.record.model import in_mib
 
 ON_TOP = "Fragmentation, NCCL's buffers and the CUDA context come on top, and often take several GiB."
 
@@ -23,21 +24,21 @@ def _place(arm: Footprint) -> str:
 
 def _room(peak: int, gpu: Properties) -> str:
     room = gpu.total_memory - peak
-    return f"fits, with {mib(room)} to spare" if room >= 0 else f"does not fit, by {mib(room)}"
+    return f"fits, with {in_mib(room)} to spare" if room >= 0 else f"does not fit, by {in_mib(-room)}"
 
 
 def on_fitting(own: Footprint, gpu: Properties, start: str | None) -> str:
     """`start` is "resume" or "fine-tune" if a run that began with a load sets the peak."""
-    sentence = f"On {gpu.name} GPUs of {mib(gpu.total_memory)}, the job {_room(peak_of(own), gpu)}."
+    sentence = f"On {gpu.name} GPUs of {in_mib(gpu.total_memory)}, the job {_room(peak_of(own), gpu)}."
     when = f" of a {start}" if start else ""
-    return f"{sentence} Its peak is {mib(peak_of(own))}, {_place(own)}{when}. {ON_TOP}"
+    return f"{sentence} Its peak is {in_mib(peak_of(own))}, {_place(own)}{when}. {ON_TOP}"
 
 
 def on_the_other_start(other: Footprint, own: Footprint, gpu: Properties, start: str) -> str:
     """Nothing, unless that start is more than 1% apart."""
     if abs(peak_of(other) - peak_of(own)) < peak_of(own) / 100:
         return ""
-    return f" {start} it peaks at {mib(peak_of(other))} and {_room(peak_of(other), gpu)}."
+    return f" {start} it peaks at {in_mib(peak_of(other))} and {_room(peak_of(other), gpu)}."
 
 
 def on_gather(arms: Mapping[str, Footprint], start: str) -> str:
@@ -47,7 +48,7 @@ def on_gather(arms: Mapping[str, Footprint], start: str) -> str:
         if f"{kind}-off" in arms and f"{kind}-on" in arms
     }
     pays = [saved > 0 for saved in savings.values()]
-    amounts = [f"by {mib(saved)} {when}" for when, saved in savings.items()]
+    amounts = [f"by {in_mib(abs(saved))} {when}" for when, saved in savings.items()]
     verbs = ["lowers" if saved >= 0 else "raises" for saved in savings.values()]
     outcome = "pays" if all(pays) else "pays only in part" if any(pays) else "does not pay"
     if len(set(verbs)) == 1:
@@ -66,7 +67,7 @@ def on_the_load_fix(stock: Footprint, loads: list[Footprint], gpu: Properties, s
     peak = with_fixed_loads(stock, loads)
     if after >= before:
         return "--load-fix would save nothing: this load holds none of the copies that it removes."
-    sentence = f"--load-fix would lower the load's peak from {mib(before)} to {mib(after)}"
+    sentence = f"--load-fix would lower the load's peak from {in_mib(before)} to {in_mib(after)}"
     if peak >= peak_of(stock):
         return f"{sentence}, but the job's peak is elsewhere."
-    return f"{sentence}. A {start} then peaks {mib(peak_of(stock) - peak)} lower, and {_room(peak, gpu)}."
+    return f"{sentence}. A {start} then peaks {in_mib(peak_of(stock) - peak)} lower, and {_room(peak, gpu)}."

@@ -1,0 +1,102 @@
+"""The results for scripts, as strict JSON, and for CI systems, as JUnit XML."""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from reftrain import __version__
+from reftrain.report.outline import OUTCOMES, count, sections
+from reftrain.report.results import Figures, Finding, Outcome, Results
+from reftrain.report.text import one_line, visible
+
+FORMAT = 1
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def as_json(results: Results) -> str:
+    report = {
+        "format": FORMAT,
+        "reftrain": __version__,
+        "outcome": results.outcome,
+        "tested": {section.group: section.tested for section in sections(results) if section.tested},
+        "counts": dict.fromkeys(OUTCOMES, 0) | count(results.findings),
+        "findings": [asdict(finding) for finding in results.findings],
+        "runs": [_run(run) for section in sections(results) for run in section.runs],
+        "changes": {section.group: section.changes for section in sections(results) if section.changes},
+        "explanations": {group: explanation.as_json() for group, explanation in results.explanations.items()},
+    }
+    return json.dumps(_strict(report), indent=1, allow_nan=False) + "\n"
+
+
+def _run(run: Figures) -> dict[str, Any]:
+    fields = {name: value for name, value in vars(run).items() if name not in ("losses", "phases")}
+    phase_keys = ("name", "iteration", "peak_bytes", "resting_bytes", "owners")
+    return fields | {
+        "steps": [{"iteration": iteration, "lm_loss": loss} for iteration, loss in run.losses.items()],
+        "phases": [{key: getattr(phase, key) for key in phase_keys} for phase in run.phases],
+    }
+
+
+def _strict(value: Any) -> Any:
+    """Without what other languages' parsers refuse: numbers that are not finite, and lone surrogates."""
+    if isinstance(value, dict):
+        return {_strict(key): _strict(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_strict(item) for item in value]
+    if isinstance(value, str):
+        return _SURROGATE.sub(lambda found: visible(found[0]), value)
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+_TAGS: dict[Outcome, str] = {
+    "failed": "failure",
+    "no verdict": "error",
+    "outdated": "skipped",
+    "unchecked": "skipped",
+    "skipped": "skipped",
+}
+
+
+def as_junit(results: Results) -> str:
+    """A suite for each group, and a test case for each finding."""
+    root = Element("testsuites", _totals("reftrain", results.findings))
+    for section in sections(results):
+        suite = SubElement(root, "testsuite", _totals(section.group, section.findings))
+        if section.tested:
+            tested = one_line(" ".join(section.tested))
+            SubElement(SubElement(suite, "properties"), "property", name="tested", value=tested)
+        suite.extend(_case(finding) for finding in section.findings)
+    indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, "unicode")}\n'
+
+
+def _totals(name: str, findings: Sequence[Finding]) -> dict[str, str]:
+    tags = [_TAGS.get(finding.outcome) for finding in findings]
+    return {
+        "name": one_line(name),
+        "tests": str(len(findings)),
+        "failures": str(tags.count("failure")),
+        "errors": str(tags.count("error")),
+        "skipped": str(tags.count("skipped")),
+        "time": f"{sum(finding.seconds for finding in findings):.3f}",
+    }
+
+
+def _case(finding: Finding) -> Element:
+    case = Element(
+        "testcase",
+        classname=one_line(f"{finding.group}.{finding.check}"),
+        name=one_line(f"{finding.claim} [{finding.case}]"),
+        time=f"{finding.seconds:.3f}",
+    )
+    if tag := _TAGS.get(finding.outcome):
+        reason = finding.details[0].partition("\n")[0] if finding.details else finding.claim
+        element = SubElement(case, tag, type=finding.outcome, message=one_line(f"{finding.outcome}: {reason}"))
+        element.text = visible("\n".join([*finding.details, *([f"$ {finding.command}"] if finding.command else [])]))
+    elif finding.details:
+        SubElement(case, "system-out").text = visible("\n".join(finding.details))
+    return case
