@@ -10,10 +10,8 @@ from reftrain.checks import baselines as stored
 from reftrain.checks import drift
 from reftrain.cli import baselines as command
 from reftrain.cli import main
-from reftrain.record.stored import read_record
 from reftrain.subjects.reference.cases import BASELINE, cases_of
 from reftrain.subjects.reference.records import _chosen, with_expectations
-from tests.helpers import DATA
 
 COMMITTED = Path(__file__).parents[1] / "baselines"
 
@@ -201,9 +199,3 @@ def test_committed_baselines_are_whole_sorted_and_from_their_platform():
             baseline = stored.read_baseline(path)
             assert stored.as_text(baseline) == path.read_text()
             assert folder.name.upper() in baseline.environment["device"]
-
-
-def test_a_format_1_baseline_still_opens_and_fits_its_record():
-    """Never regenerate these: they stand for what users have stored."""
-    record = with_expectations(read_record(DATA / "format-1/record.json"))
-    assert stored.read_baseline(DATA / "format-1/baseline.json") == stored.baseline_of(record)

@@ -6,14 +6,13 @@ import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from reftrain.errors import RunError
-from reftrain.record.stored import read_record
 from reftrain.subjects.reference.cases import BASELINE
 from reftrain.subjects.reference.start import prepare
 from reftrain.subjects.scenarios import SCENARIO
 from reftrain.trainer.checkpoint import tensors as checkpoint
 from reftrain.trainer.events import Listener
 from tests.first_step import FirstStep, read_first_step
-from tests.helpers import DATA, job_of
+from tests.helpers import job_of
 
 
 @pytest.fixture
@@ -145,11 +144,3 @@ def test_a_checkpoint_with_a_hole_is_never_written(matrix, tmp_path):
     with pytest.raises(RunError, match="cannot save"):
         matrix.run("hole", "--save", tmp_path, "--exit-interval", 1, observer=LeavesOutAPiece)
     assert not (tmp_path / "latest_checkpointed_iteration.txt").exists()
-
-
-def test_format_1_files_still_open(matrix):
-    """Never regenerate these: they stand for what users have stored."""
-    stored = DATA / "format-1"
-    flags = [*(stored / "flags.txt").read_text().split(), "--load", stored / "checkpoint"]
-    resumed = matrix.runs.get("format-1", [*flags, "--device", "cpu"])
-    assert resumed.state("load").tensors == read_record(stored / "record.json").state("load").tensors

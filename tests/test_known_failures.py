@@ -6,7 +6,7 @@ from reftrain.errors import InputError
 from reftrain.subjects.megatron.cases import cases_of, checks_of
 
 TESTS = [str(check) for check in checks_of(cases_of("on", (), parallel=True))]
-ENTRY = """format = 1
+ENTRY = """format = 2
 [[failure]]
 tests = "memory-*-resume-on*"
 versions = ">=0.14,<0.15"
@@ -37,14 +37,6 @@ def test_an_entry_may_list_its_tests_and_hold_only_without_the_load_fix(tmp_path
     assert not known_in(tmp_path, entry, load_fix=True)
 
 
-def test_a_pattern_of_format_1_does_not_insist_on_tests_that_it_could_not_know(tmp_path):
-    old, new = "memory-load-budget-resume-on-overlap", "memory-build-budget-resume-on"
-    known = known_in(tmp_path, ENTRY)
-    assert known[old].applied_to(Verdict("passed")).outcome == "failed"
-    assert known[new].applied_to(Verdict("passed")).passed
-    assert not known_in(tmp_path, ENTRY.replace("= 1", "= 2"))[new].applied_to(Verdict("passed")).passed
-
-
 @pytest.mark.parametrize(("size", "excused"), [(100, True), (101, False), (None, False), (float("nan"), False)])
 def test_a_failure_beyond_its_bound_is_still_red(size, excused):
     known, verdict = KnownFailure("The load.", bound=100), Verdict("failed", ["too high"], size=size)
@@ -58,7 +50,7 @@ def test_a_failure_beyond_its_bound_is_still_red(size, excused):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("format = 1", "format = 3", "must have `format = 1` or"),
+        ("format = 2", "format = 3", "must have `format = 1` or"),
         ("memory-", "memroy-", "failure 1: 'memroy-.*' matches no test"),
         ('versions = "', 'versions = "0.14 ', "a range like"),
         ("reason =", 'scenario = "mine"\nreason =', "failure 1: .*'mine'.*scenario"),

@@ -3,7 +3,7 @@
 import fnmatch
 import re
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Literal
@@ -14,12 +14,10 @@ from reftrain.checks.verdict import Verdict
 from reftrain.errors import InputError
 from reftrain.files import read_as, read_text
 
-# In format 1 a pattern was written for these tests. It excuses later ones too, but does not insist that they fail.
 _TESTS_OF_FORMAT_1 = re.compile(
     r"(run-\w+|pair-\w+|resume-(load|losses|bits)|memory-(gather-\w+|resume-cost|load-budget|growth))"
     r"-((scratch|resume)-(on|off)(-overlap)?|repeat)"
 )
-_FORMATS = (1, 2)
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,8 @@ class KnownFailure:
         return verdict
 
 
-def _read_entry(stored: object, where: str) -> _Entry:
+def _read_entry(stored: object, where: str, tests: Sequence[str]) -> _Entry:
+    """With the tests that its patterns match in their place."""
     entry = read_as(_Entry, stored, where)
     known = [field.name for field in fields(_Entry)]
     assert isinstance(stored, dict)
@@ -71,37 +70,44 @@ def _read_entry(stored: object, where: str) -> _Entry:
         raise InputError(f"{where}: it must have {', '.join(known[:3])}, and may have {', '.join(known[3:])}")
     if entry.bound is not None and not entry.bound >= 0:
         raise InputError(f"{where}: its bound must be a number, 0 or more")
-    return entry
+    try:
+        SpecifierSet(entry.versions)
+    except InvalidSpecifier as error:
+        raise InputError(f"{where}: versions should be a range like '>=0.14,<0.15' ({error})") from error
+    for pattern in entry.patterns:
+        if not fnmatch.filter(tests, pattern):
+            raise InputError(f"{where}: {pattern!r} matches no test, such as {tests[-3]}")
+    return replace(entry, tests=[test for pattern in entry.patterns for test in fnmatch.filter(tests, pattern)])
+
+
+def _from_format_1(entries: Sequence[_Entry]) -> Iterator[_Entry]:
+    """A pattern excuses the tests that came after that format too, but does not insist that they fail."""
+    for entry in entries:
+        yield replace(entry, strict=False)
+        yield replace(entry, tests=[test for test in entry.tests if _TESTS_OF_FORMAT_1.fullmatch(test)])
+
+
+def _read_entries(path: Path, tests: Sequence[str]) -> list[_Entry]:
+    """As format 2 has them."""
+    try:
+        stored = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from error
+    tables, file_format = stored.pop("failure", []), stored.pop("format", None)
+    if stored or file_format not in (1, 2) or not isinstance(tables, list):
+        raise InputError(f"{path} must have `format = 1` or `format = 2`, then only [[failure]] tables")
+    entries = [_read_entry(table, f"{path}, failure {number}", tests) for number, table in enumerate(tables, 1)]
+    return list(_from_format_1(entries)) if file_format == 1 else entries
 
 
 def read_known_failures(
     path: Path, tests: Sequence[str], version: str, device: str, *, built_in: bool = False, load_fix: bool = False
 ) -> dict[str, KnownFailure]:
     """By test. `built_in` says that the runs are the built-in scenario's, unchanged. A later entry wins."""
-    try:
-        stored = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from error
-    entries, file_format = stored.pop("failure", []), stored.pop("format", None)
-    if stored or file_format not in _FORMATS or not isinstance(entries, list):
-        raise InputError(f"{path} must have `format = 1` or `format = 2`, then only [[failure]] tables")
-
-    known = {}
-    for number, table in enumerate(entries, 1):
-        where = f"{path}, failure {number}"
-        entry = _read_entry(table, where)
-        named = []
-        for pattern in entry.patterns:
-            if not fnmatch.filter(tests, pattern):
-                raise InputError(f"{where}: {pattern!r} matches no test, such as {tests[-3]}")
-            named += fnmatch.filter(tests, pattern)
-        try:
-            in_range = version in SpecifierSet(entry.versions)
-        except InvalidSpecifier as error:
-            raise InputError(f"{where}: versions should be a range like '>=0.14,<0.15' ({error})") from error
+    known: dict[str, KnownFailure] = {}
+    for entry in _read_entries(path, tests):
         same_set_up = entry.device in (None, device) and entry.load_fix in (None, load_fix)
-        if in_range and same_set_up and entry.scenario in (None, "built-in" if built_in else "other"):
-            for test in named:
-                strict = entry.strict and (file_format > 1 or bool(_TESTS_OF_FORMAT_1.fullmatch(test)))
-                known[test] = KnownFailure(entry.reason.strip(), entry.bound, strict)
+        same_scenario = entry.scenario in (None, "built-in" if built_in else "other")
+        if version in SpecifierSet(entry.versions) and same_set_up and same_scenario:
+            known |= dict.fromkeys(entry.tests, KnownFailure(entry.reason.strip(), entry.bound, entry.strict))
     return known

@@ -14,28 +14,13 @@ from reftrain.record.model import Record
 FORMAT = 1
 
 _NOT_STORED = ("name", "expected")
-# Written only where they say something, so that the reference trainer's records have the keys that they always had.
-_OPTIONAL: dict[str, object] = {
-    "subject": "reftrain",
-    "logged": None,
-    "absent": {},
-    "reencoded": [],
-    "parameters": [],
-    "state_bits": {},
-    "host_bytes": [],
-}
 
 
 def _as_json(part: Any) -> Any:
     if isinstance(part, Series):
         return list(part)
-    stored = {}
-    for field in fields(part):
-        value = getattr(part, field.name)
-        says_nothing = field.name in _OPTIONAL and value == _OPTIONAL[field.name]
-        if not says_nothing and not (isinstance(part, Record) and field.name in _NOT_STORED):
-            stored[field.name] = value
-    return stored
+    left_out = _NOT_STORED if isinstance(part, Record) else ()
+    return {field.name: getattr(part, field.name) for field in fields(part) if field.name not in left_out}
 
 
 def write_record(record: Record, path: Path) -> None:
