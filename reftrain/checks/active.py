@@ -92,7 +92,7 @@ def _precision_problems(expected: Expected, seen: PhaseAudit, *, training: bool)
             yield f"activations and gradients were quantized to {seen.elements}, not to {formats}"
     if expected.router_dtype and seen.router_dtype != expected.router_dtype:
         yield f"the router's logits were {seen.router_dtype}, not {expected.router_dtype}"
-    if seen.row_multiple % expected.row_multiple:
+    if expected.row_multiple and seen.row_multiple % expected.row_multiple:
         yield f"experts were sent rows in multiples of {seen.row_multiple}, not of {expected.row_multiple}"
 
 
@@ -112,7 +112,7 @@ def _traffic_problems(expected: Expected, collectives: list[Collective], *, last
             yield f"no {sort} was in flight while the model ran"
 
 
-@rule("quantization, padding, overlap and asynchronous saves ran as the flags asked", needs=["features"])
+@rule("quantization, overlap and asynchronous saves ran as the flags asked", needs=["features"])
 def features_are_active(run: Record) -> Verdict:
     expected = run.expected
 
@@ -133,4 +133,5 @@ def features_are_active(run: Record) -> Verdict:
                 Problem(0, f"in the run, {what}") for what in _traffic_problems(expected, whole_run, last=False)
             )
 
-    return on_each_audit(run, problems)
+    claim = "quantization, padding, overlap and asynchronous saves ran as the flags asked"
+    return on_each_audit(run, problems, claim if expected.row_multiple else "")

@@ -5,6 +5,12 @@ from dataclasses import replace
 from reftrain.checks.verdict import Problem, Problems, Verdict, off_by, on_each_audit, rule
 from reftrain.record.model import Audit, Rank, Record
 
+_CLEAN_GRADIENTS = "nothing from before a step ends up in its gradients"
+_CLEAN_COLLECTIVES = {
+    "waits": "every reduction and gather is awaited",
+    "writes": "nothing writes to the buffer of a collective in flight",
+}
+
 
 @rule(
     "whenever weights are read, their bytes in both orientations equal a fresh quantization of the masters",
@@ -36,7 +42,7 @@ def weights_are_current(run: Record) -> Verdict:
     return verdict
 
 
-@rule("nothing from before a step ends up in its gradients, and a collective has its buffer to itself", ["gradients"])
+@rule("; ".join([_CLEAN_GRADIENTS, *_CLEAN_COLLECTIVES.values()]), needs=["gradients"])
 def buffers_are_clean(run: Record) -> Verdict:
     """The size of a failure is the largest magnitude that a gradient held."""
 
@@ -59,4 +65,13 @@ def buffers_are_clean(run: Record) -> Verdict:
                 elif collective.disturbed:
                     yield Problem(index, f"the buffer of {started} was written while in flight")
 
-    return on_each_audit(run, problems)
+    verdict = on_each_audit(run, problems)
+    if not verdict.passed:
+        return verdict
+    claims, notes = [_CLEAN_GRADIENTS], []
+    for sight, claim in _CLEAN_COLLECTIVES.items():
+        if all(rank.audit and sight in rank.audit.watched for rank in run.ranks):
+            claims.append(claim)
+        else:
+            notes.append(f"not measured: whether {claim}")
+    return Verdict("passed", notes, "; ".join(claims))

@@ -7,8 +7,11 @@ communicator for its collectives, and one for each peer of its sends and receive
 
 import os
 import weakref
+import zlib
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import wraps
 from types import SimpleNamespace
@@ -27,19 +30,70 @@ from reftrain.emulator.tensors import monkeypatch
 NCCL_VERSION = (2, 27, 7)
 
 
+@dataclass
+class Flight:
+    """What became of one watched operation."""
+
+    operation: str
+    position: int  # on its communicator
+    # On its own handle, or on that of a later operation of its kind. Whatever else lands it does so by luck.
+    awaited: bool = False
+    disturbed: bool = False  # its inputs or outputs changed before it landed
+
+
+_watchers: list[list[Flight]] = []
+
+
+@contextmanager
+def watching() -> Iterator[list[Flight]]:
+    """The operations that are issued meanwhile. Each is kept up to date afterwards."""
+    _watchers.append([])
+    try:
+        yield _watchers[-1]
+    finally:
+        _watchers.pop()
+
+
+class _WatchedExchange(Exchange):
+    def __init__(self, plan: Plan, wire: Wire, rank: int, flight: Flight) -> None:
+        super().__init__(plan, wire, rank)
+        self._flight, self._at_issue = flight, self._checksums()
+
+    def _checksums(self) -> list[int]:
+        buffers = (*self._plan.sends.values(), *self._plan.writes)
+        return [zlib.crc32(buffer.reshape(-1).view(torch.uint8).numpy().tobytes()) for buffer in buffers]
+
+    def land(self) -> None:
+        self._flight.disturbed = self._checksums() != self._at_issue
+        super().land()
+
+
 class _Communicator:
     everyone: ClassVar[weakref.WeakSet["_Communicator"]] = weakref.WeakSet()
 
     def __init__(self) -> None:
-        self.issued = 0
+        self.issued, self.last_operation = 0, ""
+        self._unawaited: list[Flight] = []
         self._pending: deque[Exchange] = deque()
         self.everyone.add(self)
 
     def issue(self, plan: Plan, wire: Wire, rank: int) -> None:
         while any(earlier.feeds(plan) for earlier in self._pending):
             self._pending.popleft().land()
-        self._pending.append(Exchange(plan, wire, rank))
-        self.issued += 1
+        if _watchers:
+            flight = Flight(plan.name, self.issued)
+            _watchers[-1].append(flight)
+            self._unawaited.append(flight)
+            self._pending.append(_WatchedExchange(plan, wire, rank, flight))
+        else:
+            self._pending.append(Exchange(plan, wire, rank))
+        self.issued, self.last_operation = self.issued + 1, plan.name
+
+    def await_first(self, count: int, operation: str) -> None:
+        for flight in self._unawaited:
+            flight.awaited = flight.position < count and flight.operation == operation
+        self._unawaited = [flight for flight in self._unawaited if not flight.awaited]
+        self.land_first(count)
 
     def land_first(self, count: int) -> None:
         while self.issued - len(self._pending) < count:
@@ -51,11 +105,11 @@ class Work(dist.Work):
 
     def __init__(self, communicators: Sequence[_Communicator]) -> None:
         super().__init__()
-        self._positions = [(communicator, communicator.issued) for communicator in communicators]
+        self._positions = [(used, used.issued, used.last_operation) for used in communicators]
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        for communicator, count in self._positions:
-            communicator.land_first(count)
+        for communicator, count, operation in self._positions:
+            communicator.await_first(count, operation)
         return True
 
     def is_completed(self) -> bool:
@@ -66,7 +120,8 @@ class Work(dist.Work):
 
 def land_everything() -> None:
     if not THREAD.observing:
-        Work(list(_Communicator.everyone)).wait()
+        for communicator in list(_Communicator.everyone):
+            communicator.land_first(communicator.issued)
 
 
 def _plain(value: Any) -> Any:
@@ -224,7 +279,8 @@ class ProcessGroupNCCL(dist.ProcessGroup):
     _comm_ptr = refusing("a pointer to NCCL's communicator")
 
     def shutdown(self) -> None:
-        Work(list(self._communicators.values())).wait()
+        for communicator in self._communicators.values():
+            communicator.land_first(communicator.issued)
 
     def _get_backend(self, device: torch.device) -> Any:
         return self

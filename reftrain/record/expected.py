@@ -81,7 +81,7 @@ class Expected:
     parameters: list[str] = field(default_factory=list)
     element_formats: tuple[str, ...] | None = None  # of activations, and of gradients
     router_dtype: str | None = None
-    row_multiple: int = 1  # of the rows that are sent to each expert
+    row_multiple: int | None = None  # of the rows that are sent to each expert
     collectives: frozenset[str] | None = None  # such as "float32 reduce"
     has_oracle_tolerances: bool = False  # for this model, when it is rounded
     oracle_leaves_out: tuple[str, ...] = ()  # the quantities that it cannot know for this run

@@ -113,7 +113,7 @@ class Collective:
     kind: Literal["reduce", "gather"]
     dtype: str
     awaited: bool = False
-    overlapped: bool = False  # the model read a weight while it was in flight
+    overlapped: bool = False  # training went on while it was in flight
     disturbed: bool = False  # its buffer was written while it was in flight
 
 
@@ -143,6 +143,8 @@ class Audit:
     phases: list[PhaseAudit]  # one for each of the rank's phases
     codec: dict[str, str]  # what the run's quantizer and dequantizer made of the known vectors
     parameters: list[str] = field(default_factory=list)  # this rank's, where the settings do not give them
+    # What the probe could see of collectives. Without it, a fault of that kind may go unnoticed.
+    watched: list[Literal["waits", "writes"]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -1,29 +1,58 @@
 """The hooks through which the probe audits Megatron's model: weights as they are read, gradients, and overlap."""
 
 import functools
+import sys
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, Literal
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
 
 from torch import Tensor, nn
 
 from reftrain.probe.recorder import Probe
-from reftrain.record.model import Collective
+from reftrain.record.model import Collective, PhaseAudit
 from reftrain.subjects.megatron.adapter import MegatronAdapter, as_matrix
 from reftrain.subjects.megatron.fp8_tensors import blocks_of, is_quantized
 from reftrain.subjects.megatron.names import Named
 
-_HANDLES: dict[Literal["reduce", "gather"], tuple[str, str]] = {
+if TYPE_CHECKING:
+    from reftrain.emulator.nccl import Flight
+
+_Kind = Literal["reduce", "gather"]
+_HANDLES: dict[_Kind, tuple[str, str]] = {
     "reduce": ("start_grad_sync", "grad_reduce_handle"),
     "gather": ("start_param_sync", "param_gather_handle"),
 }
+
+
+def _holds_handle(group: Any, kind: _Kind) -> bool:
+    return getattr(group, _HANDLES[kind][1], None) is not None
+
+
+@dataclass(frozen=True)
+class _Started:
+    """A bucket group's collective, whose outcome is not yet due."""
+
+    group: Any
+    kind: _Kind
+    phase: PhaseAudit
+    overlapped: bool
+    flights: list["Flight"]  # only the emulator has them
+
+    def outcome(self) -> Collective:
+        """On real GPUs, a missing wait shows only if Megatron still holds the handle."""
+        awaited = not _holds_handle(self.group, self.kind) and all(flight.awaited for flight in self.flights)
+        disturbed = any(flight.disturbed for flight in self.flights)
+        return Collective(self.kind, "bucket", awaited, self.overlapped, disturbed)
 
 
 class Auditor:
     def __init__(self, probe: Probe, adapter: MegatronAdapter) -> None:
         self.phase: str | None = None
         self._probe, self._adapter = probe, adapter
-        self._bucket_groups: list[Any] = []
+        self._started: list[_Started] = []
+        self._nccl = sys.modules.get("reftrain.emulator.nccl")  # a rank on real GPUs does not import it
 
     def attach(self) -> None:
         adapter = self._adapter
@@ -39,10 +68,9 @@ class Auditor:
             chunk.register_forward_hook(self._after_microbatch, with_kwargs=True)
         with adapter.reading("the buckets", "features"):
             for chunk in adapter.chunks:
-                self._bucket_groups += [*chunk.bucket_groups, *chunk.expert_parallel_bucket_groups]
-            for group in self._bucket_groups:
-                for kind, (start, _) in _HANDLES.items():
-                    setattr(group, start, self._noting_start(group, kind, getattr(group, start)))
+                for group in (*chunk.bucket_groups, *chunk.expert_parallel_bucket_groups):
+                    for kind, (start, _) in _HANDLES.items():
+                        setattr(group, start, self._noting_start(group, kind, getattr(group, start)))
 
     def _after_forward(self, parameters: list[Named], *_: object) -> None:
         """After, because Megatron awaits a gather in a hook that runs before."""
@@ -93,19 +121,30 @@ class Auditor:
                     if id(named.tensor) in own:
                         self._probe.weights.saw_gradient(name, named.tensor.main_grad)  # type: ignore[attr-defined]
 
-    def _noting_start(self, group: Any, kind: Literal["reduce", "gather"], start: Callable[..., Any]) -> Any:
-        handle = _HANDLES[kind][1]
-
+    def _noting_start(self, group: Any, kind: _Kind, start: Callable[..., Any]) -> Any:
         @functools.wraps(start)
         def noted(*arguments: Any, **options: Any) -> Any:
-            result = start(*arguments, **options)
+            # A bucket's gather needs its reduced gradients, and its reduction needs the gathered weights.
+            self._settle(lambda started: started.group is group and started.kind != kind)
+            with self._nccl.watching() if self._nccl else nullcontext([]) as flights:
+                result = start(*arguments, **options)
             on_own_stream = kind == "reduce" and getattr(group, "communication_stream", None) is not None
-            in_flight = getattr(group, handle, None) is not None or on_own_stream
-            self._probe.seen.collectives.append(Collective(kind, "bucket", awaited=True, overlapped=in_flight))
+            overlapped = _holds_handle(group, kind) or on_own_stream
+            if flights and not self._probe.audit.watched:
+                self._probe.audit.watched.extend(["waits", "writes"])
+            self._started.append(_Started(group, kind, self._probe.seen, overlapped, flights))
             return result
 
         return noted
 
+    def _settle(self, is_due: Callable[[_Started], bool]) -> None:
+        for started in filter(is_due, self._started):
+            started.phase.collectives.append(started.outcome())
+        self._started = [started for started in self._started if not is_due(started)]
+
     def step_ended(self) -> None:
-        if any(getattr(group, "grad_reduce_handle", None) is not None for group in self._bucket_groups):
-            self._probe.seen.collectives.append(Collective("reduce", "bucket", awaited=False, overlapped=True))
+        self._settle(lambda started: started.kind == "reduce")
+
+    def run_ended(self) -> None:
+        """A last gather may rightly be left in flight, since nothing will read it."""
+        self._settle(lambda started: not _holds_handle(started.group, started.kind))

@@ -123,7 +123,11 @@ class Probing:
             self._auditor.phase = phase
             result = function(*arguments, **options)
             self._auditor.phase = None
-            self._adapter.iteration += phase == "step"
+            if phase == "step":
+                self._adapter.iteration += 1
+            elif phase == "load":
+                with self._adapter.reading("the step that was loaded", "load"):
+                    self._adapter.iteration = int(result[0])
             self._probe.end(phase)
             with self._adapter.reading(f"the results of a {phase}", "steps"):
                 self._note_results(phase, result)
@@ -157,6 +161,7 @@ class Probing:
         if not self._began:
             return
         adapter, probe = self._adapter, self._probe
+        self._auditor.run_ended()
         probe.note_state("end")
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         environment = environment_of(device, adapter.ranks, probe.memory.meter)

@@ -125,6 +125,9 @@ class Auditor(Listener):
             )
             vectors = probe.memory.meter.aside(lambda: try_known_vectors(trainer.backend, trainer.world.device))
             probe.audit.codec.update(vectors)
+            probe.audit.watched.append("waits")
+            if trainer.world.device.type == "cpu":
+                probe.audit.watched.append("writes")
 
     def forward_started(self, trainer: Trainer, batch: Tensor) -> None:
         self._probing.probe.saw_microbatch(batch)

@@ -51,6 +51,7 @@ def load_checkpoint(model):
     for index, tensor in enumerate((model.weight.data, model.momentum)[: 1 if "forgets" in FAULTS else 2]):
         tensor.copy_(torch.load(args.load / f"iter_{args.iteration:07}" / f"{RANK}.{index}"))
     print(f"  successfully loaded checkpoint from {args.load} [ t 1/1, p 1/1 ] at iteration {args.iteration}")
+    return args.iteration, 0
 
 
 def save_checkpoint(iteration, model):
