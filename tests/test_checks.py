@@ -65,7 +65,7 @@ def test_a_resume_that_started_from_scratch_fails(matrix):
 
 def test_a_load_that_leaves_garbage_until_the_first_step_does_not_raise_its_own_budget(matrix):
     record = matrix[RESUMED]
-    record = replace(record, expected=replace(record.expected, strict=False))
+    record = replace(record, expected=replace(record.expected, builds_its_moments=False))
     assert memory.load_stays_near_rest(record).passed
     phases = record.ranks[0].phases
     held = phases[1].resting_bytes + 2 * record.largest_parameter_bytes

@@ -121,13 +121,12 @@ def features_are_active(run: Record) -> Verdict:
             found: list[str] = []
             if phase.name in ("step", "evaluation"):
                 found += _precision_problems(expected, seen, training=phase.name == "step")
-            if phase.name == "step" and expected.strict and len(run.ranks) > 1:
+            if phase.name == "step" and expected.overlaps_every_step and len(run.ranks) > 1:
                 found += _traffic_problems(expected, seen.collectives, last=phase.iteration == run.steps[-1].iteration)
             if phase.name == "save" and seen.save_completed == expected.asynchronous_save:
                 found.append("training waited for it" if seen.save_completed else "training went on before it was done")
             yield from (Problem(index, what) for what in found)
-        if not expected.strict:
-            # Megatron rightly gathers without overlap in its first step, and around evaluations and saves.
+        if not expected.overlaps_every_step:
             whole_run = [collective for seen in audit.phases for collective in seen.collectives]
             yield from (
                 Problem(0, f"in the run, {what}") for what in _traffic_problems(expected, whole_run, last=False)

@@ -76,7 +76,7 @@ def run_differences(reference: Record, run: Record, after: int = 0) -> Iterator[
     expected = {step.iteration: step for step in reference.steps if step.iteration > after}
     if not expected or [step.iteration for step in run.steps] != list(expected):
         yield f"it ran steps {[step.iteration for step in run.steps]}, not {list(expected)}"
-    other_shards = not run.expected.strict and reference.expected.gather != run.expected.gather
+    other_shards = not run.expected.gather_keeps_the_shards and reference.expected.gather != run.expected.gather
 
     def states(event: str, iteration: int) -> Iterator[str]:
         theirs, ours = reference.state(event, iteration), run.state(event, iteration)

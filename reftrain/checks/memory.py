@@ -74,10 +74,10 @@ def _stays_near_rest(run: Record, name: PhaseName) -> Verdict:
                 continue
             # The lower rest, so that a phase cannot raise its own limit by keeping what it took.
             around = [phase]
-            if run.expected.strict:
+            if run.expected.builds_its_moments:
                 around.append(rank.phases[max(index - 1, 0)])
             elif name == "load":
-                # Megatron makes its moments only as it loads them, so the rest before is too low.
+                # The load makes the moments, so the rest before is too low.
                 around += rank.phases[index + 1 :][:1]
             rest = min(other.resting_bytes for other in around)
             yield from peak_within(rank, phase, rest + run.largest_parameter_bytes)
@@ -128,6 +128,8 @@ def host_keeps_nothing(run: Record) -> Verdict:
 
 @rule("bytes at rest do not grow from step to step", needs=["memory"])
 def nothing_accumulates(run: Record) -> Verdict:
+    exact = run.expected.accounts_for_every_byte
+
     def kept_by_any_phase(rank: Rank, steps: list[Phase]) -> Problems:
         for before, phase in pairwise(rank.phases[rank.phases.index(steps[0]) :]):
             kept = phase.resting_bytes - before.resting_bytes
@@ -146,10 +148,10 @@ def nothing_accumulates(run: Record) -> Verdict:
         if len(steps) < 2:
             yield Problem(0, "fewer than two steps followed")
         else:
-            yield from (kept_by_any_phase if run.expected.strict else kept_by_every_step)(rank, steps)
+            yield from (kept_by_any_phase if exact else kept_by_every_step)(rank, steps)
 
-    strict_claim = "after the first step, every step, save and evaluation gives back all it took"
-    return on_each_measured_rank(run, problems, strict_claim if run.expected.strict else "")
+    exact_claim = "after the first step, every step, save and evaluation gives back all it took"
+    return on_each_measured_rank(run, problems, exact_claim if exact else "")
 
 
 @rule("every microbatch gives back all it took before the next begins", needs=["microbatches"])

@@ -7,8 +7,8 @@ from reftrain.checks.differences import at, moment, samples_of
 from reftrain.checks.verdict import Verdict, failed_if, off_by, rule
 from reftrain.record.model import Record, State, sketch_error
 
-# Megatron then reads bf16 weights, which are within 2^-8 of the masters. The factor of four is for the estimate.
-# Masters that were built from FP8 weights are off by about 2^-5.
+# A load without the masters reads bf16 weights, which are within 2^-8 of the masters.
+# The factor of four is for the estimate. Masters that were built from FP8 weights are off by about 2^-5.
 _BF16_ROUNDING = 2**-6
 
 
@@ -39,7 +39,7 @@ def loads_only_the_weights(saver: Record, run: Record, case: Case) -> Verdict:
         for counter, expected in {"iteration": case.start, "optimizer_steps": 0, "scheduled_samples": 0}.items():
             if loaded.progress.get(counter) != expected:
                 yield f"{counter} is {loaded.progress.get(counter)}, not {expected}"
-        yield from _state_problems(saved, loaded, exactly=run.expected.strict)
+        yield from _state_problems(saved, loaded, exactly=run.expected.loads_weights_from_masters)
 
     def first_step_problems() -> Iterator[str]:
         rate, first_rate = run.steps[0].learning_rate, saver.steps[0].learning_rate

@@ -1,6 +1,6 @@
 """Memory rules for two runs. The size of a failure is in bytes.
 
-Runs that can bear it are held to the byte, phase by phase. Any others are compared by each rank's whole-run peak.
+Runs that account for every byte are compared phase by phase, and any others by each rank's whole-run peak.
 """
 
 from collections.abc import Callable
@@ -30,7 +30,8 @@ _OTHER_BYTES = Verdict("no verdict", ["a record and a log do not measure the sam
 
 def _comparable_to_the_byte(reference: Record, run: Record, spread: Spread) -> bool:
     """Runs whose bits differ send their tokens to other experts, and their peaks follow."""
-    if not (reference.expected.strict and run.expected.strict and reference.last_step == run.last_step):
+    exact = reference.expected.accounts_for_every_byte and run.expected.accounts_for_every_byte
+    if not exact or reference.last_step != run.last_step:
         return False
     equality = same_bits if reference.continues == run.continues else resumes_exactly
     return spread.expects_equal_bits(run) or equality(reference, run, spread=spread).passed
@@ -123,7 +124,9 @@ def resume_costs_no_memory(scratch: Record, resumed: Record, spread: Spread = NO
 
 def _differs_only_in_activations(scratch: Record, resumed: Record, spread: Spread) -> bool:
     """Then the resume has failed its bits, and its memory would be blamed for that a second time."""
-    probed = scratch.has("memory", "steps") and resumed.has("memory", "steps") and not resumed.expected.strict
+    if resumed.expected.accounts_for_every_byte:
+        return False
+    probed = scratch.has("memory", "steps") and resumed.has("memory", "steps")
     if not (probed and spread.expects_equal_bits(resumed) and largest_difference(scratch, resumed) > 0):
         return False
     for other, rank in zip(scratch.ranks, resumed.ranks, strict=False):

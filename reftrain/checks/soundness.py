@@ -110,7 +110,8 @@ def setting_differences(reference: Record, run: Record, under_test: str) -> list
 def are_a_pair(reference: Record, run: Record, arms: tuple[Arm, Arm]) -> Verdict:
     labelled = zip((reference, run), arms, strict=True)
     reasons = [f"{record.name}: {reason}" for record, arm in labelled for reason in mislabelled(record, arm)]
-    known = reference.subject == run.subject and reference.expected.settings and run.expected.settings
+    named_alike = reference.expected.under_test == run.expected.under_test
+    known = named_alike and reference.expected.settings and run.expected.settings
     if known:
         reasons += setting_differences(reference, run, "gather" if arms[0].gathers != arms[1].gathers else "resume")
     steps = reference.loaded_step, run.loaded_step

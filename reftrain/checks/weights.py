@@ -17,7 +17,7 @@ _CLEAN_COLLECTIVES = {
     needs=["reads"],
 )
 def weights_are_current(run: Record) -> Verdict:
-    """The size of a failure is the relative error. The right values in other bytes are only noted, unless strict."""
+    """The size of a failure is the relative error."""
     notes = []
 
     def problems(rank: Rank, audit: Audit) -> Problems:
@@ -29,7 +29,7 @@ def weights_are_current(run: Record) -> Verdict:
             if seen.reencoded:
                 more = f"; so do {len(seen.reencoded) - 1} more" if seen.reencoded[1:] else ""
                 what = f"{seen.reencoded[0]} has the right values in other bytes{more}"
-                if run.expected.strict:
+                if run.expected.quantizes_only_masters:
                     yield Problem(index, what, 0.0)
                 notes.append(f"note: rank {rank.rank}, {rank.moment(index)}: {what}")
             unread = [name for name in names if name not in seen.read_plain + seen.read_mxfp8]

@@ -90,6 +90,11 @@ class Expected:
     gather_saving_bytes: dict[int | None, int] = field(default_factory=dict)  # by rank; None is the last
 
     deterministic: bool = False
-    # The trainer accounts for every byte, and cuts its shards alike in every mode. So rules can hold it to the byte,
-    # phase by phase. Megatron's libraries fill caches as they go, and gather gives its ranks other shards.
-    strict: bool = False
+
+    # What else the evidence can be held to. Without one of these, its rules ask for less.
+    accounts_for_every_byte: bool = False  # no library fills a cache as it goes
+    builds_its_moments: bool = False  # and does not wait for a load or the first step
+    gather_keeps_the_shards: bool = False  # so sums over them are taken in the same order
+    overlaps_every_step: bool = False  # even the first, and those around evaluations and saves
+    quantizes_only_masters: bool = False  # and never a weight that was FP8 before, which may take another scale
+    loads_weights_from_masters: bool = False  # even where it leaves the optimizer out

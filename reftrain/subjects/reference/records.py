@@ -138,5 +138,10 @@ def _expected(record: Record, spec: Spec) -> Expected:
         gather_saving_bytes={rank: 2 * count_elements(spec, rank).quantized for rank in ranks},
         # On a GPU, attention's backward pass repeats its bits only in deterministic mode.
         deterministic=spec.deterministic or str(record.environment["device"]).endswith("CPU"),
-        strict=True,
+        accounts_for_every_byte=True,
+        builds_its_moments=True,
+        gather_keeps_the_shards=True,
+        overlaps_every_step=True,
+        quantizes_only_masters=True,
+        loads_weights_from_masters=True,
     )
