@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from reftrain.checks import baselines as stored
-from reftrain.checks import drift
 from reftrain.cli import baselines as command
 from reftrain.cli import main
 from reftrain.subjects.reference.cases import BASELINE, cases_of
@@ -46,16 +45,16 @@ def files(folder):
 
 
 def standings(old, new):
-    return [(change.what, change.standing) for change in drift.changes(old, new) if change.standing != "same"]
+    return [(change.what, change.standing) for change in stored.changes_between(old, new) if change.standing != "same"]
 
 
 @pytest.mark.parametrize(
     ("table", "factor", "standing"),
     [
-        ("peak_bytes", 1 + 1.1 * drift.PEAK_TOLERANCE, "failed"),
-        ("peak_bytes", 1 + 0.9 * drift.PEAK_TOLERANCE, "within tolerance"),
-        ("peak_bytes", 1 - 0.9 * drift.PEAK_TOLERANCE, "within tolerance"),
-        ("peak_bytes", 1 - 1.1 * drift.PEAK_TOLERANCE, "outdated"),
+        ("peak_bytes", 1 + 1.1 * stored.PEAK_TOLERANCE, "failed"),
+        ("peak_bytes", 1 + 0.9 * stored.PEAK_TOLERANCE, "within tolerance"),
+        ("peak_bytes", 1 - 0.9 * stored.PEAK_TOLERANCE, "within tolerance"),
+        ("peak_bytes", 1 - 1.1 * stored.PEAK_TOLERANCE, "outdated"),
         ("resting_bytes", 1 + 1e-6, "failed"),
         ("resting_bytes", 1 - 1e-6, "failed"),
     ],
@@ -73,7 +72,7 @@ def test_a_peak_that_routing_cannot_move_may_not_grow_at_all(matrix):
     assert standings(old, new) == [("rank 0, save at step 2: the peak", "failed")]
 
 
-@pytest.mark.parametrize("factor", [1 + 1.1 * drift.LOSS_TOLERANCE, 1 - 1.1 * drift.LOSS_TOLERANCE, math.nan, None])
+@pytest.mark.parametrize("factor", [1 + 1.1 * stored.LOSS_TOLERANCE, 1 - 1.1 * stored.LOSS_TOLERANCE, math.nan, None])
 def test_one_loss_decides(matrix, factor):
     old, new = (stored.baseline_of(matrix[BASELINE]) for _ in range(2))
     loss = new.losses.pop("step 3")

@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 import torch
 
-from reftrain.checks import active, codec, equality, memory, oracle, savings, weights
+from reftrain.checks import active, equality, memory, oracle, savings, weights
 from reftrain.config.arms import Arm
 from reftrain.record.model import Audit, PhaseAudit
 from reftrain.subjects.reference.cases import BASELINE, MXFP8
@@ -61,6 +61,15 @@ def test_nan_and_nothing_never_pass(matrix):
 def test_a_resume_that_started_from_scratch_fails(matrix):
     assert not equality.resumes_exactly(matrix[BASELINE], matrix[BASELINE]).passed
     assert not memory.load_stays_near_rest(matrix[BASELINE]).passed
+
+
+def test_clean_claims_only_what_was_watched(matrix):
+    record = matrix[BASELINE]
+    assert "awaited; nothing writes" in weights.buffers_are_clean(record).claim
+    unwatched = [replace(rank, audit=replace(rank.audit, watched=[])) for rank in record.ranks]
+    verdict = weights.buffers_are_clean(replace(record, ranks=unwatched))
+    assert (verdict.passed, verdict.claim) == (True, "nothing from before a step ends up in its gradients")
+    assert [note.partition(":")[0] for note in verdict.details] == ["not measured"] * 2
 
 
 def test_a_load_that_leaves_garbage_until_the_first_step_does_not_raise_its_own_budget(matrix):
@@ -183,7 +192,7 @@ def test_a_run_alone_must_have_every_phase_and_finite_figures(matrix, named):
         weights.weights_are_current,
         weights.buffers_are_clean,
         active.features_are_active,
-        codec.gives_known_vectors,
+        oracle.gives_known_vectors,
         oracle.matches_oracle,
     ],
 )

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from reftrain.checks.losses import largest_difference
+from reftrain.checks.differences import largest_difference
 from reftrain.checks.savings import resume_costs_no_memory
-from reftrain.checks.spread import Spread
+from reftrain.checks.soundness import Spread
 from reftrain.config.terms import Step
 from reftrain.record.logged import Logged, Losses, Series
 from reftrain.record.model import Phase, Rank

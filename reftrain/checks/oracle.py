@@ -1,7 +1,11 @@
-"""A run against its plain, unsharded repeat, tensor by tensor: Adam hides a wrong scale from the loss."""
+"""A run against independent answers: known FP8 vectors, and its plain, unsharded repeat.
+
+The repeat is compared tensor by tensor, because Adam hides a wrong scale from the loss.
+"""
 
 from reftrain.checks.verdict import Problem, Problems, Verdict, on_each_audit, rule
 from reftrain.config.spec import Spec
+from reftrain.record.known_vectors import DEQUANTIZED, ORIENTATIONS, QUANTIZED, dequantizing, quantizing
 from reftrain.record.model import Audit, Rank, Record
 from reftrain.trainer.model.parameters import parameters
 
@@ -59,3 +63,19 @@ def matches_oracle(run: Record) -> Verdict:
                     yield Problem(index, f"{what}, over all ranks: {how_far}", error)
 
     return on_each_audit(run, problems, f"a plain, unsharded run has the same {', '.join(judged)}")
+
+
+@rule("the quantizer and dequantizer give the known vectors, extreme scales included", needs=["codec"])
+def gives_known_vectors(run: Record) -> Verdict:
+    known: dict[str, str] = {}
+    for way in ORIENTATIONS:
+        known |= {quantizing(way, element, values): block for element, values, block in QUANTIZED}
+        known |= {dequantizing(way, scale): repr(value) for scale, value in DEQUANTIZED.items()}
+
+    def problems(rank: Rank, audit: Audit) -> Problems:
+        for trial, expected in known.items():
+            found = audit.codec.get(trial, "nothing")
+            if found != expected:
+                yield Problem(0, f"{trial} gives {found}, not {expected}")
+
+    return on_each_audit(run, problems)

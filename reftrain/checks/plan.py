@@ -8,10 +8,9 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from inspect import signature
 
-from reftrain.checks import active, codec, equality, losses, memory, oracle, savings, soundness, spread, weights
+from reftrain.checks import active, differences, equality, memory, oracle, savings, soundness, weights
 from reftrain.checks.cases import Case
-from reftrain.checks.partial_loads import loads_only_the_weights
-from reftrain.checks.spread import NO_REPEAT, Spread
+from reftrain.checks.soundness import NO_REPEAT, Spread
 from reftrain.checks.verdict import Rule, Verdict
 from reftrain.record.model import PARTS, Part, Record
 
@@ -37,7 +36,7 @@ def _checks_of(case: Case, steps_for_growth: int) -> Iterator[Check]:
 
     yield check("Run", "sound", soundness.is_sound)
     if case.repeats:
-        yield check("Run", "spread", spread.shows_the_spread, case.repeats)
+        yield check("Run", "spread", soundness.shows_the_spread, case.repeats)
         return
     yield check("Active", "flags", active.flags_took_effect)
     yield check("Active", "phases", active.ran_every_phase)
@@ -58,7 +57,7 @@ def _checks_of(case: Case, steps_for_growth: int) -> Iterator[Check]:
     if case.steps >= steps_for_growth:
         yield check("Memory", "growth", memory.nothing_accumulates)
     if case.precision == "fp8" and not case.loads:
-        yield check("Codec", "vectors", codec.gives_known_vectors)
+        yield check("Codec", "vectors", oracle.gives_known_vectors)
     if case.with_oracle:
         yield check("Oracle", "repeat", oracle.matches_oracle)
 
@@ -69,16 +68,16 @@ def _checks_of(case: Case, steps_for_growth: int) -> Iterator[Check]:
     if case.quiet:
         yield check("Neutral", "later", equality.unmoved_by_interludes, case.quiet)
     if case.without_gather:
-        yield check("Pair", "losses", losses.within_tolerance, case.without_gather)
+        yield check("Pair", "losses", differences.within_tolerance, case.without_gather)
         yield check("Memory", "gather-cost", savings.gather_costs_no_memory, case.without_gather)
         yield check("Memory", "gather-saving", savings.gather_saves_memory, case.without_gather)
     if case.loads and case.loads_optimizer:
         yield check("Resume", "load", equality.loads_what_was_saved, case.loads[0])
     elif case.loads:
-        yield check("Resume", "weights", loads_only_the_weights, case.loads[0])
+        yield check("Resume", "weights", equality.loads_only_the_weights, case.loads[0])
     if case.uninterrupted:
         yield check("Resume", "bits", equality.resumes_exactly, case.uninterrupted)
-        yield check("Resume", "losses", losses.within_tolerance, case.uninterrupted)
+        yield check("Resume", "losses", differences.within_tolerance, case.uninterrupted)
         yield check("Memory", "resume-cost", savings.resume_costs_no_memory, case.uninterrupted)
 
 
@@ -111,7 +110,7 @@ class Judge:
     def _spread(self) -> Spread:
         for case in self._cases.values():
             if case.repeats:
-                return spread.measure_spread(self._record_of(case.repeats), self._record_of(case.name), case.arm)[0]
+                return soundness.measure_spread(self._record_of(case.repeats), self._record_of(case.name), case.arm)[0]
         return NO_REPEAT
 
     def __call__(self, check: Check) -> Verdict:

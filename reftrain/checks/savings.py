@@ -7,8 +7,8 @@ from collections.abc import Callable
 from itertools import islice
 
 from reftrain.checks import peaks
+from reftrain.checks.differences import largest_difference
 from reftrain.checks.equality import resumes_exactly, same_bits
-from reftrain.checks.losses import largest_difference
 from reftrain.checks.memory import (
     on_each_measured_rank,
     peak_within,
@@ -17,7 +17,7 @@ from reftrain.checks.memory import (
     with_alive_at_peak,
     with_load_advice,
 )
-from reftrain.checks.spread import NO_REPEAT, Spread
+from reftrain.checks.soundness import NO_REPEAT, Spread
 from reftrain.checks.verdict import MOST_LISTED, Problem, Problems, Verdict, failed_if, rule
 from reftrain.record.logged import last_in_common
 from reftrain.record.model import Phase, Rank, Record, in_mib

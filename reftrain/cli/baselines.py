@@ -9,11 +9,13 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from reftrain.checks import drift
 from reftrain.checks.baselines import (
+    Change,
     OtherFormatError,
     as_text,
     baseline_of,
+    changes_between,
+    environment_changes,
     name_of,
     path_of,
     platform_of,
@@ -123,7 +125,7 @@ def _from_records(options: argparse.Namespace) -> tuple[list[Record], list[str]]
     return records, failures
 
 
-def _comparison(record: Record, path: Path, *, replacing_it: bool) -> tuple[str, list[drift.Change]]:
+def _comparison(record: Record, path: Path, *, replacing_it: bool) -> tuple[str, list[Change]]:
     new = baseline_of(record)
     if not path.exists():
         return "new", []
@@ -134,12 +136,12 @@ def _comparison(record: Record, path: Path, *, replacing_it: bool) -> tuple[str,
         if not replacing_it or isinstance(error, OtherFormatError):
             raise
         return "unreadable", []
-    changes = [change for change in drift.changes(old, new) if change.standing != "same"]
+    changes = [change for change in changes_between(old, new) if change.standing != "same"]
     changes.sort(key=lambda change: ("failed", "outdated", "within tolerance").index(change.standing))
-    return changes[0].standing if changes else "same", drift.environment_changes(old, new) + changes
+    return changes[0].standing if changes else "same", environment_changes(old, new) + changes
 
 
-def _table(changes: Sequence[drift.Change]) -> Iterator[str]:
+def _table(changes: Sequence[Change]) -> Iterator[str]:
     rows = [[change.what, change.standing, change.old, change.new, change.size] for change in changes[:_CHANGES_SHOWN]]
     yield from (f"    {line}" for line in aligned([["", "", "Old", "New", "Change"], *rows], labels=2) if rows)
     if len(changes) > _CHANGES_SHOWN:

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from reftrain.checks.cases import Case
 from reftrain.checks.plan import Check, Judge, plan
-from reftrain.checks.soundness import are_a_pair, mislabelled
-from reftrain.checks.spread import shows_the_spread
+from reftrain.checks.soundness import are_a_pair, mislabelled, shows_the_spread
 from reftrain.checks.verdict import Verdict
 from reftrain.config.arms import FOUR_ARMS
 from reftrain.errors import InputError

@@ -7,10 +7,19 @@ from dataclasses import replace
 
 import pytest
 
-from reftrain.checks import drift
-from reftrain.checks.baselines import baseline_of, path_of, platform_of, read_baseline, shipped_baseline
+from reftrain.checks.baselines import (
+    CLAIM,
+    baseline_of,
+    changes_between,
+    environment_changes,
+    needs_no_more_memory,
+    no_worse_than,
+    path_of,
+    platform_of,
+    read_baseline,
+    shipped_baseline,
+)
 from reftrain.checks.plan import Check
-from reftrain.checks.regression import needs_no_more_memory, no_worse_than
 from reftrain.checks.verdict import Verdict, failed_if
 from reftrain.conformance.findings import FindingDraft
 from reftrain.conformance.options import settings_of
@@ -58,7 +67,7 @@ def test_baseline(
     subject: Subject, other: Subject | None, case: str, draft: FindingDraft, pytestconfig: pytest.Config
 ) -> None:
     settings, here = settings_of(pytestconfig), pytestconfig.invocation_params.dir
-    draft.note(claim=drift.CLAIM)
+    draft.note(claim=CLAIM)
     if subject.tier == "gb200" and settings.rehearsal:
         pytest.skip("a rehearsal has no baselines")
     record = subject[case]
@@ -83,12 +92,12 @@ def test_baseline(
         pytest.skip(f"unchecked: {reason}; `{update}` makes it")
 
     new = baseline_of(record)
-    changes = drift.changes(old, new)
+    changes = changes_between(old, new)
     failures = [str(change) for change in changes if change.standing == "failed"]
     if failures:
-        advice = [*map(str, drift.environment_changes(old, new)), f"if the change is meant: {update}"]
+        advice = [*map(str, environment_changes(old, new)), f"if the change is meant: {update}"]
         failures[0] = "\n    ".join([failures[0], *advice])
-    _hand_in(failed_if(failures, drift.CLAIM), draft)
+    _hand_in(failed_if(failures, CLAIM), draft)
     outdated = failed_if(str(change) for change in changes if change.standing == "outdated")
     if outdated.details:
         draft.note(outcome="outdated", details=outdated.first_details, command=update)

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import product
 
 from reftrain.checks.cases import STORED_SCHEDULE, Case
-from reftrain.checks.losses import within_tolerance
+from reftrain.checks.differences import within_tolerance
 from reftrain.checks.plan import Check, plan
 from reftrain.checks.soundness import is_sound
 from reftrain.config.arms import GATHER, Arm
