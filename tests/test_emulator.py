@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 from reftrain import emulator
+from reftrain.emulator import nccl
 
 ROOT = Path(__file__).parent.parent
 SCENARIOS = {}
@@ -172,6 +173,20 @@ def a_collective_lands_only_when_awaited():
     assert total.item() == dist.get_rank() + 1
     work.wait()
     assert total.item() == 3
+
+
+@scenario(ranks=2)
+def a_watched_collective_is_awaited_only_through_its_own_kind():
+    buffers = [gpu(1), gpu(2), gpu(3)]
+    with nccl.watching() as flights:
+        handles = [dist.all_reduce(buffer, async_op=True) for buffer in buffers]
+    buffers[2].zero_()
+    torch.cuda.synchronize()
+    dist.barrier()
+    assert [flight.awaited for flight in flights] == [False, False, False]
+    handles[1].wait()
+    assert [flight.awaited for flight in flights] == [True, True, False]
+    assert [flight.disturbed for flight in flights] == [False, False, True]
 
 
 @scenario(ranks=2)
