@@ -56,7 +56,7 @@ def buffers_are_clean(run: Record) -> Verdict:
                 if largest is None:
                     yield Problem(index, f"{name} got no gradient")
                 elif largest != 0:
-                    what = f"the gradient of {name} held values up to {largest:.3g} that its backward kept"
+                    what = f"the gradient of {name} held values up to {largest:.3g} from before the step"
                     yield Problem(index, what, largest)
             for collective in seen.collectives:
                 started = f"a {collective.dtype} {collective.kind} that it started"
