@@ -3,7 +3,7 @@
     torchrun ... -m reftrain.load_fix pretrain_gpt.py FLAGS...
     torchrun ... load_fix.py pretrain_gpt.py FLAGS...             with a copy of this file
 
-Or call `install()` before the load. No file is edited, and no code is replaced that runs outside a load.
+Or call `install()` before the load. No file is edited, and the repairs act only in a load.
 Each repair first compares the code that it would change with the releases that it was written for: Megatron 0.14
 to 0.21, and Transformer Engine 2.3 to 2.21. If that code differs, the repair stays out and says so.
 
@@ -11,6 +11,9 @@ This file imports nothing else of reftrain, so that it can be copied.
 """
 
 import ast
+import builtins
+import copy
+import dataclasses
 import functools
 import hashlib
 import importlib
@@ -18,15 +21,15 @@ import importlib.util
 import inspect
 import os
 import re
-import runpy
 import sys
 import textwrap
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from importlib.machinery import ModuleSpec
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from itertools import chain, pairwise
+from types import ModuleType
 from typing import Any
-from unittest.mock import patch
+from weakref import WeakKeyDictionary
 
 __all__ = ["install"]
 
@@ -40,6 +43,7 @@ _SINGLY = "quantize the masters one at a time"
 _BLOCK_ROWS = 128  # of blockwise scaling
 _PARTS = 8
 _ADAM_METHODS = ("state_dict", "load_state_dict", "get_unscaled_state", "set_scaled_state", "_initialize_state")
+_HARMLESS_DECORATORS = ("torch.utils._contextlib", "contextlib")  # of `torch.no_grad` and Megatron's `debug_time`
 # What `_fingerprint` gives for the code that each repair expects, by the first release that has that code.
 _EXPECTED = {
     _HOST: {"48c8f86b04ca": "0.14"},
@@ -63,38 +67,62 @@ _EXPECTED = {
     },
 }
 
+_RUN_IN_A_CHILD = f"""
+import runpy, sys
+try:
+    runpy.run_path({os.path.abspath(__file__)!r})["install"]()
+except Exception as error:
+    print("load_fix: left out (in a child process):", error, file=sys.stderr)
+"""
+
 _left_out: list[str] = []
+_storage_owners: WeakKeyDictionary[Any, tuple[int, str]] = WeakKeyDictionary()
 
 
 def install() -> None:
-    """Repair Megatron now if it has been imported, and otherwise as soon as it is."""
-    if "megatron.core" in sys.modules:
-        _repair_megatron()
-    elif not any(isinstance(finder, _AfterMegatronsImport) for finder in sys.meta_path):
+    """Repair Megatron now if it has been imported, and otherwise as soon as it is. Child processes do the same."""
+    # By name, since another copy of this file may have come first.
+    finders = [finder for finder in sys.meta_path if type(finder).__name__ == _AfterMegatronsImport.__name__]
+    if not finders:
         sys.meta_path.insert(0, _AfterMegatronsImport())
+        _pass_on_to_children()
+    if "megatron.core" in sys.modules and all(isinstance(finder, _AfterMegatronsImport) for finder in finders):
+        _repair_megatron()
+
+
+def _pass_on_to_children() -> None:
+    """A child of `spawn` or `forkserver` inherits no memory, but it unpickles this data before anything else."""
+    spawn: Any = importlib.import_module("multiprocessing.spawn")
+    data_for = spawn.get_preparation_data
+    spawn.get_preparation_data = lambda name: data_for(name) | {"load_fix": _InstallsWhenUnpickled()}
+
+
+class _InstallsWhenUnpickled:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return exec, (_RUN_IN_A_CHILD, {})
 
 
 class _AfterMegatronsImport:
     """Importing Megatron ourselves would get ahead of a script that sets up its path or environment first."""
 
+    _asking_the_others = False
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != "megatron.core":
+        if name != "megatron.core" or self._asking_the_others:
             return None
-        sys.meta_path.remove(self)
-        try:
+        with _replacing(self, "_asking_the_others", True):
             spec: Any = importlib.util.find_spec(name)
-        finally:
-            sys.meta_path.insert(0, self)  # someone may only be asking whether Megatron is there
         if spec is None or spec.loader is None:
             return None
-        execute = spec.loader.exec_module
 
         def execute_and_repair(module: Any) -> None:
             execute(module)
-            sys.meta_path.remove(self)
             _repair_megatron()
 
-        spec.loader.exec_module = execute_and_repair
+        with _left_out_on_error("every repair"):
+            execute, loader = spec.loader.exec_module, copy.copy(spec.loader)  # a loader may serve other modules too
+            loader.exec_module = execute_and_repair
+            spec.loader = loader
         return spec  # type: ignore[no-any-return]
 
 
@@ -109,10 +137,8 @@ def _repair_megatron() -> None:
         (_SINGLY, "optimizer.distrib_optimizer", _quantize_masters_singly),
     ]
     for name, module, repair in repairs:
-        try:
+        with _left_out_on_error(name):
             repair(importlib.import_module(f"megatron.core.{module}"))
-        except (ImportError, AttributeError) as error:
-            _leave_out(name, str(error))
 
 
 def left_out() -> list[str]:
@@ -127,11 +153,21 @@ def _leave_out(repair: str, why: str) -> None:
         _say(message)
 
 
+@contextmanager
+def _left_out_on_error(repair: str) -> Iterator[None]:
+    """Around our own steps, where stock code can still take over. Never around a collective."""
+    try:
+        yield
+    except Exception as error:
+        _leave_out(repair, f"{type(error).__name__}: {error}")
+
+
 @functools.cache
 def _say(message: str) -> None:
     """Once, on the first rank."""
     if os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":
-        print(f"load_fix: {message}", file=sys.stderr, flush=True)
+        with suppress(OSError, ValueError):  # a full disk, or a closed stream
+            print(f"load_fix: {message}", file=sys.stderr, flush=True)
 
 
 @functools.cache
@@ -145,9 +181,16 @@ def _fingerprint(*sources: Any) -> str:
     return digest.hexdigest()[:12]
 
 
+def _code_of(function: Any) -> Any:
+    def may_change_it(wrapper: Any) -> bool:
+        return wrapper.__globals__ is not globals() and wrapper.__globals__["__name__"] not in _HARMLESS_DECORATORS
+
+    return inspect.unwrap(function, stop=may_change_it).__code__
+
+
 def _is_expected(repair: str, what: str, *functions: Any) -> bool:
     try:
-        found = _fingerprint(*(inspect.unwrap(function).__code__ for function in functions))
+        found = _fingerprint(*map(_code_of, functions))
     except Exception as error:  # such as a lambda, or a function without its source
         evidence = f"{type(error).__name__}: {error}"
     else:
@@ -158,6 +201,48 @@ def _is_expected(repair: str, what: str, *functions: Any) -> bool:
     return False
 
 
+@contextmanager
+def _replacing(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    """On one object or module, for a while. What anyone else does to the attribute meanwhile stands."""
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = replacement
+    try:
+        yield
+    finally:
+        if attributes.get(name) is replacement:
+            del attributes[name]
+            attributes.update(before)
+
+
+def _in_place_of(stock: Callable[..., Any], repair: str, replacement: Callable[..., Any]) -> Callable[..., Any]:
+    """A call with arguments that the replacement does not know still goes to the stock function."""
+
+    @functools.wraps(stock)
+    def either(*arguments: Any, **options: Any) -> Any:
+        chosen = stock
+        with _left_out_on_error(repair):
+            inspect.signature(replacement).bind(*arguments, **options)
+            chosen = replacement
+        return chosen(*arguments, **options)
+
+    return either
+
+
+def _run_inside(owner: type, method: str, repair: str, context: Callable[..., AbstractContextManager[object]]) -> None:
+    """`context` is given the arguments of each call."""
+    stock = getattr(owner, method)
+
+    @functools.wraps(stock)
+    def inside(*arguments: Any, **options: Any) -> Any:
+        with ExitStack() as repairs:
+            with _left_out_on_error(repair):
+                repairs.enter_context(context(*arguments, **options))
+            return stock(*arguments, **options)
+
+    setattr(owner, method, inside)
+
+
 def _dequantize_on_the_host(serialization: Any) -> None:
     """Megatron reads FP8 weights into bf16 copies, which it makes all at once on the GPU."""
     dequantize_all = serialization.force_all_tensors_to_non_fp8
@@ -165,36 +250,49 @@ def _dequantize_on_the_host(serialization: Any) -> None:
     sharded = importlib.import_module("megatron.core.dist_checkpointing.mapping").ShardedBase
     if not _is_expected(_HOST, "force_all_tensors_to_non_fp8", dequantize_all):
         return
+    fp8_utils = importlib.import_module("megatron.core.fp8_utils")
 
     def dequantize_one_by_one(sharded_state_dict: Any) -> None:
         for value in nested_values(sharded_state_dict):
             before = getattr(value, "data", None)
-            with _dequantizing_in_parts(importlib.import_module("megatron.core.fp8_utils")):
+            with _dequantizing_in_parts(fp8_utils):
                 dequantize_all([value])
-            if isinstance(value, sharded) and value.data is not before:
-                # The values move too, because a weight that the checkpoint lacks must keep them.
-                value.data = value.data.detach().cpu()
-                _say(f"applied ({_HOST})")
+            if isinstance(value, sharded) and getattr(value, "data", None) is not before:
+                with _left_out_on_error(_HOST):
+                    # The values move too, because a weight that the checkpoint lacks must keep them.
+                    value.data = value.data.detach().cpu()
+                    _say(f"applied ({_HOST})")
 
-    serialization.force_all_tensors_to_non_fp8 = dequantize_one_by_one
+    serialization.force_all_tensors_to_non_fp8 = _in_place_of(dequantize_all, _HOST, dequantize_one_by_one)
 
 
 def _dequantizing_in_parts(module: Any) -> AbstractContextManager[object]:
-    in_parts = functools.partial(_dequantize_in_parts, module.dequantize_fp8_tensor)
-    return patch.object(module, "dequantize_fp8_tensor", in_parts)
+    dequantize = module.dequantize_fp8_tensor
+
+    def in_parts_or_whole(weight: Any) -> Any:
+        with _left_out_on_error(_BANDS):
+            if _has_known_blocks(weight):
+                return _dequantize_in_parts(dequantize, weight)
+        return dequantize(weight)
+
+    return _replacing(module, "dequantize_fp8_tensor", _in_place_of(dequantize, _BANDS, in_parts_or_whole))
+
+
+def _has_known_blocks(weight: Any) -> bool:
+    if not getattr(weight, "_is_2D_scaled", False) or weight._rowwise_data is None or weight.dim() != 2:
+        return False
+    storage: Any = type(weight).__bases__[0]
+    function = getattr(inspect.getmodule(storage), "_FromFloat8BlockwiseFunc", None)  # from 2.18 on
+    return _is_expected(_BANDS, f"{storage.__name__}.dequantize", function.forward if function else storage.dequantize)
 
 
 def _dequantize_in_parts(dequantize: Callable[[Any], Any], weight: Any) -> Any:
     """Transformer Engine dequantizes a blockwise weight through two fp32 copies of all of it."""
     import torch
 
-    if not getattr(weight, "_is_2D_scaled", False) or weight._rowwise_data is None or weight.dim() != 2:
-        return dequantize(weight)
-    storage: Any = type(weight).__bases__[0]
-    function = getattr(inspect.getmodule(storage), "_FromFloat8BlockwiseFunc", None)  # from 2.18 on
-    if not _is_expected(_BANDS, f"{storage.__name__}.dequantize", function.forward if function else storage.dequantize):
-        return dequantize(weight)
     data, scales, part = weight._rowwise_data, weight._rowwise_scale_inv, weight.detach()
+    if part is weight:
+        raise TypeError("detach() returns the weight itself")
     values = torch.empty(weight.shape, dtype=weight.dtype, device=data.device)
     blocks = -(-len(scales) // _PARTS)
     for first in range(0, len(scales), blocks):
@@ -205,72 +303,71 @@ def _dequantize_in_parts(dequantize: Callable[[Any], Any], weight: Any) -> Any:
     return values
 
 
-def _run_inside(owner: type, method: str, context: Callable[[], AbstractContextManager[object]]) -> None:
-    stock = getattr(owner, method)
-
-    @functools.wraps(stock)
-    def inside(*arguments: Any, **options: Any) -> Any:
-        with context():
-            return stock(*arguments, **options)
-
-    setattr(owner, method, inside)
-
-
 def _fill_masters_in_parts(distrib_optimizer: Any) -> None:
     """A load without the optimizer's state takes the masters from the weights."""
     owner = distrib_optimizer.DistributedOptimizer
-    _run_inside(owner, "reload_model_params", lambda: _dequantizing_in_parts(distrib_optimizer))
+    _run_inside(owner, "reload_model_params", _BANDS, lambda *_, **__: _dequantizing_in_parts(distrib_optimizer))
 
 
 def _quantize_masters_singly(distrib_optimizer: Any) -> None:
     """From 0.20 on, a load ends by quantizing the masters, and Transformer Engine first rounds them all to bf16."""
-    implementation = importlib.import_module("megatron.core.fp8_utils")._quantize_param_shard_impl
-    quantize_all = distrib_optimizer.quantize_param_shard
+    fp8_utils = importlib.import_module("megatron.core.fp8_utils")
 
-    def one_by_one(weights: Any, masters: Any, offsets: Any, group: Any) -> None:
-        # Every rank lists every weight, also those of which it has no shard, so the collectives still match.
-        for weight, master, offset in zip(weights, masters, offsets, strict=True):
-            quantize_all([weight], [master], [offset], group)
-            _say(f"applied ({_SINGLY})")
-
-    def quantizing_singly() -> AbstractContextManager[object]:
-        if not _is_expected(_SINGLY, "quantize_param_shard", quantize_all, implementation):
+    def quantizing_singly(*_: Any, **__: Any) -> AbstractContextManager[object]:
+        quantize_all = distrib_optimizer.quantize_param_shard
+        if not _is_expected(_SINGLY, "quantize_param_shard", quantize_all, fp8_utils._quantize_param_shard_impl):
             return nullcontext()
-        return patch.object(distrib_optimizer, "quantize_param_shard", one_by_one)
+
+        def one_by_one(weights: Any, masters: Any, offsets: Any, group: Any) -> None:
+            # Every rank lists every weight, also those of which it has no shard, so the collectives still match.
+            for weight, master, offset in zip(weights, masters, offsets, strict=False):
+                quantize_all([weight], [master], [offset], group)
+                _say(f"applied ({_SINGLY})")
+
+        return _replacing(distrib_optimizer, "quantize_param_shard", _in_place_of(quantize_all, _SINGLY, one_by_one))
 
     method = "quantize_and_sync_model_params_from_main_params"
     chain_class = importlib.import_module("megatron.core.optimizer.optimizer").ChainedOptimizer
     for owner in (distrib_optimizer.DistributedOptimizer, chain_class):
         if hasattr(owner, method):
-            _run_inside(owner, method, quantizing_singly)
+            _run_inside(owner, method, _SINGLY, quantizing_singly)
 
 
 def _join_halves_without_a_copy(serialization: Any) -> None:
     """A gated fc1 is read as two halves, in place. Megatron then concatenates them into a second fc1."""
     merge_all = serialization.apply_factory_merges
-    nested_values = importlib.import_module("megatron.core.dist_checkpointing.dict_utils").nested_values
+    map_values = importlib.import_module("megatron.core.dist_checkpointing.dict_utils").dict_list_map_outplace
     is_quantized = importlib.import_module("megatron.core.fp8_utils").is_float8tensor
 
     def merge(concatenate: Callable[[Any], Any], parts: Any) -> Any:
-        # 0.19 reads FP8 weights without copies, and then the concatenation dequantizes fc1.
-        dequantizes = isinstance(parts, list) and any(map(is_quantized, parts))
-        would_copy = dequantizes or _lie_end_to_end(parts)
-        if not (would_copy and _is_expected(_HALVES, "a function that joins two halves", concatenate)):
-            return concatenate(parts)
-        if dequantizes:
-            _say(f"applied ({_HOST})")
-            joined = concatenate(parts)
-            return joined.cpu() if _is_plain(joined) else joined
-        _say(f"applied ({_HALVES})")
-        first = parts[0].detach()
-        return first.as_strided([sum(part.numel() for part in parts)], [1]).view(-1, *first.shape[1:])
+        with _left_out_on_error(_HALVES):
+            # 0.19 reads FP8 weights without copies, and then the concatenation dequantizes fc1.
+            dequantizes = isinstance(parts, list) and any(map(is_quantized, parts))
+            would_copy = dequantizes or _lie_end_to_end(parts)
+            if would_copy and _is_expected(_HALVES, "a function that joins two halves", concatenate):
+                joined = _on_the_host(concatenate(parts)) if dequantizes else _view_of_all(parts)
+                _say(f"applied ({_HOST if dequantizes else _HALVES})")
+                return joined
+        return concatenate(parts)
+
+    def with_our_merge(factory: Any) -> Any:
+        return dataclasses.replace(factory, merge_fn=functools.partial(merge, factory.merge_fn))
 
     def merge_without_copies(state_dict: Any, factories: Any) -> Any:
-        for factory in nested_values(factories):
-            factory.merge_fn = functools.partial(merge, factory.merge_fn)
+        with _left_out_on_error(_HALVES):
+            factories = map_values(with_our_merge, factories)
         return merge_all(state_dict, factories)
 
-    serialization.apply_factory_merges = merge_without_copies
+    serialization.apply_factory_merges = _in_place_of(merge_all, _HALVES, merge_without_copies)
+
+
+def _on_the_host(tensor: Any) -> Any:
+    return tensor.cpu() if _is_plain(tensor) else tensor
+
+
+def _view_of_all(parts: Any) -> Any:
+    first = parts[0].detach()
+    return first.as_strided([sum(part.numel() for part in parts)], [1]).view(-1, *first.shape[1:])
 
 
 def _is_plain(tensor: Any) -> bool:
@@ -294,71 +391,88 @@ def _receive_in_place(exchange_utils: Any) -> None:
 
     def exchange_one_by_one(loaded: Any, unloaded: Any, distribution: Any, parallelization_group: Any = None) -> Any:
         group = parallelization_group
-        if not _is_expected(_PARALLEL, "exchange_loaded_tensors_broadcast", exchange_all):
+        steps = {}
+        if _is_expected(_PARALLEL, "exchange_loaded_tensors_broadcast", exchange_all):
+            with _left_out_on_error(_PARALLEL):
+                readers = distribution.main_rank_for_shard
+                steps = {shard: distribution._replace(main_rank_for_shard={shard: readers[shard]}) for shard in readers}
+        if not steps:
             return exchange_all(loaded, unloaded, distribution, group)
         exchanged = dict(loaded)
-        for shard, reader in distribution.main_rank_for_shard.items():
+        for shard, step in steps.items():
             own = {shard: loaded[shard]} if shard in loaded else {}
-            received = exchange_all(own, unloaded, distribution._replace(main_rank_for_shard={shard: reader}), group)
+            received = exchange_all(own, unloaded, step, group)
             exchanged |= received
             if shard not in received:
                 continue
-            place = loaded[shard] if own else unloaded[shard].data
-            if _is_plain(place) and place is not received[shard]:
-                exchanged[shard] = place.copy_(received[shard])
-                _say(f"applied ({_PARALLEL})")
+            with _left_out_on_error(_PARALLEL):
+                place = loaded[shard] if own else unloaded[shard].data
+                if _is_plain(place) and place is not received[shard]:
+                    exchanged[shard] = place.detach().copy_(received[shard])
+                    _say(f"applied ({_PARALLEL})")
         return exchanged
 
-    exchange_utils.exchange_loaded_tensors_broadcast = exchange_one_by_one
+    exchange_utils.exchange_loaded_tensors_broadcast = _in_place_of(exchange_all, _PARALLEL, exchange_one_by_one)
 
 
 def _allocate_state_once(distrib_optimizer: Any) -> None:
     """Megatron twice hands Adam its own state, and Transformer Engine's Adam copies whatever it is handed."""
-    wrapper_class = distrib_optimizer.DistributedOptimizer
-    load, describe = wrapper_class.load_state_dict, wrapper_class.sharded_state_dict
+    owner = distrib_optimizer.DistributedOptimizer
+    signature = inspect.signature(owner.sharded_state_dict)
 
-    @functools.wraps(load)
-    def load_state_dict(wrapper: Any, *arguments: Any, **options: Any) -> Any:
-        with _keeping_its_state(wrapper.optimizer):
-            return load(wrapper, *arguments, **options)
+    def if_loading(wrapper: Any, *arguments: Any, **options: Any) -> AbstractContextManager[object]:
+        is_loading = signature.bind(wrapper, *arguments, **options).arguments.get("is_loading")
+        return _keeping_its_state(wrapper.optimizer if is_loading else None)
 
-    @functools.wraps(describe)
-    def sharded_state_dict(wrapper: Any, *arguments: Any, **options: Any) -> Any:
-        is_loading = inspect.signature(describe).bind(wrapper, *arguments, **options).arguments.get("is_loading")
-        with _keeping_its_state(wrapper.optimizer if is_loading else None):
-            return describe(wrapper, *arguments, **options)
-
-    wrapper_class.load_state_dict, wrapper_class.sharded_state_dict = load_state_dict, sharded_state_dict
+    _run_inside(owner, "load_state_dict", _MOMENTS, lambda wrapper, *_, **__: _keeping_its_state(wrapper.optimizer))
+    _run_inside(owner, "sharded_state_dict", _MOMENTS, if_loading)
 
 
 @contextmanager
 def _keeping_its_state(adam: Any) -> Iterator[None]:
     """Gives this one optimizer the methods of `_StateKeeper` for a while."""
-    if adam is None or not _can_keep_its_state(adam):
+    with ExitStack() as methods:
+        for name, method in _methods_for(adam).items():
+            methods.enter_context(_replacing(adam, name, method))
         yield
-        return
-    keeper = _StateKeeper(adam)
-    names = [name for name in vars(_StateKeeper) if not name.startswith("_")]
-    for name in names:
-        setattr(adam, name, getattr(keeper, name))
-    try:
-        yield
-    finally:
-        for name in names:
-            delattr(adam, name)
 
 
-def _can_keep_its_state(adam: Any) -> bool:
-    if "load_state_dict" in vars(adam):  # this call is inside another, or someone else has the same idea
-        return False
+def _methods_for(adam: Any) -> dict[str, Any]:
+    is_nested = isinstance(getattr(getattr(adam, "load_state_dict", None), "__self__", None), _StateKeeper)
+    if adam is None or is_nested:
+        return {}
     kind = type(adam)
     methods = [getattr(kind, name, None) for name in _ADAM_METHODS]
     if not _is_expected(_MOMENTS, f"{kind.__module__}.{kind.__name__}", *methods):
-        return False
+        return {}
     if not all(map(_is_plain, _parameters_of(adam.param_groups))):
         _leave_out(_MOMENTS, "the optimizer's parameters are not plain tensors")
-        return False
-    return True
+        return {}
+    own = [name for name, hooks in vars(adam).items() if re.search(r"state_dict_\w+_hooks$", name) and hooks]
+    # Megatron-Bridge sets `get_unscaled_state`. That only reads the state, so our other methods can work beside it.
+    own += [name for name in _ADAM_METHODS if name in vars(adam) and name != "get_unscaled_state"]
+    if own:
+        _leave_out(_MOMENTS, f"the optimizer has its own {own[0]}")
+        return {"set_scaled_state": functools.partial(_set_from_fp32, adam.set_scaled_state)}
+    keeper = _StateKeeper(adam)
+    return {name: getattr(keeper, name) for name in _ADAM_METHODS if hasattr(keeper, name) and name not in vars(adam)}
+
+
+def _set_from_fp32(set_state: Callable[..., None], param: Any, state_name: str, unscaled_state: Any) -> None:
+    """The repair may have applied earlier in this load, and then the checkpoint was read into bf16."""
+    set_state(param, state_name, unscaled_state.float() if _is_bf16(unscaled_state) else unscaled_state)
+
+
+def _is_bf16(tensor: Any) -> bool:
+    import torch
+
+    return _is_plain(tensor) and tensor.dtype == torch.bfloat16
+
+
+def _claim(tensor: Any, parameter: Any, name: str) -> bool:
+    """Whether the tensor's memory is this state's alone, in every optimizer. The first to ask gets it."""
+    owner = (id(parameter), name)
+    return not _is_plain(tensor) or _storage_owners.setdefault(tensor.untyped_storage(), owner) == owner
 
 
 def _parameters_of(groups: Any) -> Iterator[Any]:
@@ -380,48 +494,53 @@ class _StateKeeper:
     def load_state_dict(self, state_dict: Any) -> None:
         adam, torch = self._adam, self._torch
         held = dict(adam.state)
-        self._stock.load_state_dict(adam, {**state_dict, "state": {}})
-        parameters = dict(
-            zip(_parameters_of(state_dict["param_groups"]), _parameters_of(adam.param_groups), strict=True)
-        )
-        for index, tensors in state_dict["state"].items():
-            parameter = parameters[index]
+        for parameter in _parameters_of(adam.param_groups):
+            for name, tensor in {"parameter": parameter, **held.get(parameter, {})}.items():
+                _claim(tensor, parameter, name)
+        saved = dict(state_dict["state"])
+        states = [saved.pop(index, {}) for index in _parameters_of(state_dict["param_groups"])]
+        self._stock.load_state_dict(adam, {**state_dict, "state": saved})  # with what belongs to no parameter
+        for parameter, tensors in zip(_parameters_of(adam.param_groups), states, strict=True):
             for name, tensor in tensors.items():
+                if tensor is None:
+                    continue
                 if tensor is held.get(parameter, {}).get(name):
-                    adam.state[parameter][name] = tensor
-                elif self._is_as_stored(parameter, name, tensor):
+                    adam.state[parameter][name] = tensor if _claim(tensor, parameter, name) else tensor.clone()
+                elif self._is_as_stored(parameter, name, tensor) and _claim(tensor, parameter, name):
                     adam.state[parameter][name] = tensor
                     if tensor.dtype == torch.bfloat16:
                         # Adam's step looks up a scale for bf16 too.
                         scale = torch.ones(1, dtype=torch.float32, device=parameter.device)
                         adam._scales.setdefault(parameter, {})[name] = scale
-                elif tensor is not None:
+                else:
                     unscaled = tensor if self._is_remainder(parameter, name) else tensor.float()
                     self._stock.set_scaled_state(adam, parameter, name, unscaled)
         _say(f"applied ({_MOMENTS})")
 
-    def get_unscaled_state(self, parameter: Any, name: str) -> Any:
+    # These two keep the names of Transformer Engine's arguments, which a caller may use.
+    def get_unscaled_state(self, param: Any, state_name: str, *more: Any, **options: Any) -> Any:
         """The checkpoint is read straight into bf16 state, which rounds as Adam would round an fp32 copy."""
-        stored = self._adam.state[parameter][name]
-        return stored if self._is_bf16(stored) else self._stock.get_unscaled_state(self._adam, parameter, name)
+        stored = self._adam.state[param][state_name]
+        if _is_bf16(stored) and not (more or options):
+            return stored
+        return self._stock.get_unscaled_state(self._adam, param, state_name, *more, **options)
 
-    def set_scaled_state(self, parameter: Any, name: str, values: Any) -> None:
-        if self._is_bf16(values) and self._is_bf16(self._adam.state[parameter].get(name)):
-            self._adam.state[parameter][name].copy_(values)
+    def set_scaled_state(self, param: Any, state_name: str, unscaled_state: Any) -> None:
+        if _is_bf16(unscaled_state) and _is_bf16(self._adam.state[param].get(state_name)):
+            self._adam.state[param][state_name].copy_(unscaled_state)
         else:
-            self._stock.set_scaled_state(self._adam, parameter, name, values)
-
-    def _is_bf16(self, tensor: Any) -> bool:
-        return _is_plain(tensor) and bool(tensor.dtype == self._torch.bfloat16)
+            self._stock.set_scaled_state(self._adam, param, state_name, unscaled_state)
 
     def _is_remainder(self, parameter: Any, name: str) -> bool:
         """Such a master holds only the 16 bits that its bf16 weight lacks."""
-        return bool(self._adam.store_param_remainders and name == "master_param" and self._is_bf16(parameter))
+        return bool(self._adam.store_param_remainders and name == "master_param" and _is_bf16(parameter))
 
     def _is_as_stored(self, parameter: Any, name: str, tensor: Any) -> bool:
         torch = self._torch
         dtype = torch.int16 if self._is_remainder(parameter, name) else self._adam.name_to_dtype_map[name]
         if dtype not in (torch.float32, torch.bfloat16, torch.int16) or not _is_plain(tensor):
+            return False
+        if tensor.requires_grad or tensor.untyped_storage().nbytes() != tensor.nbytes:  # it is part of something else
             return False
         return (tensor.dtype, tensor.shape, tensor.device) == (dtype, parameter.shape, parameter.device)
 
@@ -435,9 +554,16 @@ def _main() -> None:
         )
         sys.exit(2)
     del sys.argv[0]
-    sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))
+    file = os.path.join(os.getcwd(), sys.argv[0])
+    if not getattr(sys.flags, "safe_path", sys.flags.isolated):
+        sys.path[0] = os.path.dirname(os.path.realpath(file))
+    # Not with runpy, which takes `__main__` back while threads and exit handlers still need it.
+    script, loader = ModuleType("__main__"), SourceFileLoader("__main__", file)
+    vars(script).update(__file__=file, __loader__=loader, __cached__=None, __builtins__=builtins)
+    for name in {"__main__", "__mp_main__"} & sys.modules.keys():
+        sys.modules[name] = script
     install()
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    exec(loader.source_to_code(loader.get_data(file), file), vars(script))
 
 
 if __name__ == "__main__":
