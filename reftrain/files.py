@@ -14,7 +14,6 @@ from reftrain.errors import InputError
 Content = TypeVar("Content")
 
 LONGEST_TEXT = 2**28  # of whatever is held whole: a JSON file, or one line of a corpus
-_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 _COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"PK\x03\x04", b"BZh91AY")  # gzip, zstd, xz, zip, bzip2
 # A NUL, or a byte that the decoder had to escape.
 _NOT_TEXT = re.compile("[\x00\udc80-\udcff]")
@@ -24,17 +23,14 @@ _COLOUR = re.compile(r"\x1b(?:\[[0-9;?]*[A-Za-z]|\(B)")
 
 @contextmanager
 def open_text(path: Path, errors: str) -> Iterator[TextIO]:
-    """A UTF-8, UTF-16 or UTF-32 file, with every line ending turned into a newline."""
-    import chardet  # ranks only write files, and may not have it
+    """UTF-8, or what a byte-order mark says, with every line ending turned into a newline."""
+    from bs4.dammit import EncodingDetector  # ranks only write files, and may not have it
 
     try:
         with path.open("rb") as raw:
             if (head := raw.peek(4096)).startswith(_COMPRESSED):
                 raise InputError(f"{path} is compressed: unpack it first")
-            # chardet names no encoding for text with runs of NULs, which dying ranks leave in their logs.
-            encoding = (
-                chardet.detect(head, include_encodings=_ENCODINGS, no_match_encoding="utf-8")["encoding"] or "utf-8"
-            )
+            encoding = next(EncodingDetector(head, user_encodings=["utf-8"]).encodings)
             with io.TextIOWrapper(raw, encoding, errors) as text:
                 yield text
     except UnicodeError as error:
@@ -44,7 +40,13 @@ def open_text(path: Path, errors: str) -> Iterator[TextIO]:
 
 
 def without_colours(text: str) -> str:
-    return _COLOUR.sub("", text) if "\x1b" in text else text
+    """And without a byte-order mark, which is as invisible."""
+    return (_COLOUR.sub("", text) if "\x1b" in text else text).removeprefix("\ufeff")
+
+
+def without_holes(log: str) -> str:
+    """Network file systems and log rotation leave runs of NULs in a log."""
+    return log.replace("\0", "")
 
 
 def too_long(what: object, most: int) -> str:
@@ -57,7 +59,7 @@ def require_text(path: Path, text: str, first_line: int = 1) -> str:
         line = first_line + text.count("\n", 0, found.start())
         if _CUT_CHARACTER.fullmatch(text, found.start()):
             raise InputError(f"{path}, line {line}: the file is cut in the middle of a character, or is not UTF-8")
-        raise InputError(f"{path}, line {line}: not UTF-8 or UTF-16 text; save it as UTF-8")
+        raise InputError(f"{path}, line {line}: not UTF-8, nor UTF-16 with a byte-order mark; save it as UTF-8")
     return text
 
 

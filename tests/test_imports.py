@@ -8,7 +8,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 WITHOUT_TORCH = ["config", "record", "checks", "report", "runner", "cli", "trainer/data"]
 # A rank on another machine has only what torch brings along.
-NOT_IN_RANKS = ["chardet", "msgspec", "platformdirs", "pynvml", "pytest", "rich", "tensorboard", "tree_sitter", "yaml"]
+NOT_IN_RANKS = ["bs4", "msgspec", "platformdirs", "pynvml", "pytest", "rich", "tensorboard", "tree_sitter", "yaml"]
 
 
 def import_without(missing, modules):

@@ -173,7 +173,7 @@ def test_bad_script(tmp_path, script, message):
         flags_of(tmp_path, script)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_however_saved(tmp_path, encoding, newline):
     path = tmp_path / "launch.sh"

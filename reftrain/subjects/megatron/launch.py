@@ -16,7 +16,7 @@ from reftrain.config.launch_files.shell import LONGEST_SCRIPT
 from reftrain.config.launch_files.shell_launch import INSTEAD, entry_position, read_shell_launch
 from reftrain.config.launch_files.yaml_launch import read_yaml_launch
 from reftrain.errors import InputError
-from reftrain.files import open_text, require_text, too_long, without_colours
+from reftrain.files import open_text, require_text, too_long, without_colours, without_holes
 from reftrain.subjects.megatron.arguments import Arguments
 
 _TOKENIZER_SIZE = re.compile(r"padded vocab \(size: (\d+)\)")
@@ -37,8 +37,10 @@ def read_launch(path: Path, environment: Mapping[str, str], script_arguments: Se
         if not (text := without_colours(head)).strip() and len(head) <= LONGEST_SCRIPT:
             raise InputError(f"{path} is empty")
         is_script = text.lstrip().startswith("#!") or path.suffix.lower() in _SCRIPT_SUFFIXES
-        if len(head) > LONGEST_SCRIPT or (not is_script and has_dump(text)):
-            launch = None if is_script or "\0" * 64 in head else _read_dump_launch(path, chain([head], blocks))
+        as_log = without_colours(without_holes(head))
+        if len(head) > LONGEST_SCRIPT or (not is_script and has_dump(as_log)):
+            # A device, such as /dev/zero, may have no end.
+            launch = None if is_script or path.is_char_device() else _read_dump_launch(path, chain([head], blocks))
             if not launch and len(head) > LONGEST_SCRIPT:
                 raise InputError(f"{too_long(path, LONGEST_SCRIPT)}, unless it is a log with an argument dump")
             if not launch:
@@ -47,7 +49,7 @@ def read_launch(path: Path, environment: Mapping[str, str], script_arguments: Se
             launch = _placed(read_yaml_launch(path, require_text(path, text), environment), path, text)
         elif path.suffix.lower() == ".py":
             raise InputError(f"{path} is a Python program, whose settings only running it could tell. {INSTEAD}")
-        elif not is_script and _ITERATION_LINE.search(text):
+        elif not is_script and _ITERATION_LINE.search(as_log):
             raise InputError(f"{path} is a log with no argument dump; Megatron's rank 0 prints one as it starts")
         else:
             return _placed(read_shell_launch(path, require_text(path, text), environment, script_arguments), path, text)
@@ -89,15 +91,15 @@ def _read_dump_launch(path: Path, blocks: Iterable[str]) -> Launch | None:
 def _from_last_dump(blocks: Iterable[str]) -> str | None:
     """A job that was started again may have written to the same log."""
     kept, tail = None, ""
-    for block in blocks:
+    for block in map(without_holes, blocks):
         text = without_colours(tail + block)
         if starts := [start.end() for start in DUMP_START.finditer(text)]:
             kept = text[starts[-1] :]
         elif kept is not None and len(kept) < LONGEST_DUMP:
             kept += block
         tail = text[-_LONGEST_HEADING:]
-    # NULs and broken characters come from other ranks.
-    return kept and without_colours(kept).replace("\0", "").encode(errors="replace").decode()
+    # Broken characters come from other ranks.
+    return kept and without_colours(kept).encode(errors="replace").decode()
 
 
 def split_arguments(arguments: Sequence[str]) -> tuple[list[str], Sequence[str]]:

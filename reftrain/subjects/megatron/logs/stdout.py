@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from reftrain.config.launch_files.argument_dump import DUMP_END, DUMP_START, LABEL, LONGEST_DUMP, read_dump, wrapped
-from reftrain.files import open_text, without_colours
+from reftrain.files import open_text, without_colours, without_holes
 from reftrain.record.logged import Logged, Losses, Peaks
 from reftrain.record.model import Record
 
@@ -87,7 +87,7 @@ def _windows(path: Path) -> Iterator[tuple[str, str]]:
     with open_text(path, errors="replace") as file:
         ahead = ""
         while block := file.read(_BLOCK):
-            text = without_colours(ahead + block)
+            text = without_colours(ahead + without_holes(block))
             cut = max(len(text) - _LOOKAHEAD, 0)
             cut = text.rfind("\n", max(cut - _LOOKAHEAD, 0), cut) + 1 or cut
             ahead = text[cut:]
@@ -97,7 +97,7 @@ def _windows(path: Path) -> Iterator[tuple[str, str]]:
 
 def _squeezed(text: str) -> str:
     """Some forks print `loss_scale=1` for `loss scale: 1`."""
-    return LABEL.sub("", text).encode("ascii", "ignore").translate(_EQUALS_AS_COLON, b" \t\n\0_").decode()
+    return LABEL.sub("", text).encode("ascii", "ignore").translate(_EQUALS_AS_COLON, b" \t\n_").decode()
 
 
 def _crashes(text: str, since: int) -> Iterator[int]:
