@@ -76,8 +76,9 @@ LOAD_PEAKS = {
 
 
 @pytest.mark.parametrize("release", LOAD_PEAKS)
-def test_a_log_is_explained_as_its_own_release(explain, release):
-    explanation = explain(DUMPS / f"{release}.log", *(["--trainer", "megatron-0.14"] * (release == "0.14")))
+@pytest.mark.parametrize("trainer", ["megatron-0.14", "megatron-0.20"])
+def test_a_log_is_explained_as_its_own_release(explain, release, trainer):
+    explanation = explain(DUMPS / f"{release}.log", "--trainer", trainer)
     assert explanation["trainer"] == f"megatron-{release}"
     arm = explanation["arms"]["resume-on"]
     # The formulas leave out buffers such as the router's, and the checkpoint's padding.

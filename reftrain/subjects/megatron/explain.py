@@ -13,7 +13,7 @@ from reftrain.subjects.megatron import formulas
 from reftrain.subjects.megatron.arguments import Arguments
 from reftrain.subjects.megatron.launch import is_fine_tuning, ranks_of
 from reftrain.subjects.megatron.memory_flags import memory_flags
-from reftrain.subjects.megatron.releases import Traits, traits_of
+from reftrain.subjects.megatron.releases import Traits, tells_its_release, traits_of
 from reftrain.subjects.megatron.spec import MegatronSpec, resolve_megatron
 
 _TRACE_IT = "What the formulas cannot answer, --megatron SOURCE can: it traces Megatron itself, activations included."
@@ -74,8 +74,8 @@ def _load_terms(loading: formulas.Terms | None) -> str:
 
 
 def explain_megatron(launch: Launch, arguments: Sequence[str], release: Traits) -> Explanation:
-    """A log of a release that --trainer cannot name is explained as that release."""
-    if launch.is_from_a_log and traits_of(launch.arguments).name not in ("0.14", "0.20"):
+    """A log is explained as its own release, whichever --trainer names."""
+    if launch.is_from_a_log and tells_its_release(launch.arguments):
         release = traits_of(launch.arguments)
     try:
         return _explain(launch, arguments, release, fixed=launch.applies_load_fix)

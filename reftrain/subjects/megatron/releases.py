@@ -88,6 +88,10 @@ _NEW_IN = {
 _FEWEST_ARGUMENTS = 300  # of a dump that nobody has abridged; 0.14 prints over 500
 
 
+def tells_its_release(arguments: Mapping[str, str]) -> bool:
+    return len(arguments) >= _FEWEST_ARGUMENTS or any(argument in arguments for argument in _NEW_IN.values())
+
+
 def traits_of(arguments: Mapping[str, str]) -> Traits:
     name = next((name for name, argument in _NEW_IN.items() if argument in arguments), "0.14")
     if name != "0.14" and len(arguments) < _FEWEST_ARGUMENTS:
