@@ -135,6 +135,11 @@ def test_update_refuses_when_a_paired_check_failed(baselines, records, tmp_path)
     assert not (tmp_path / "kept").exists()
 
 
+def test_update_is_not_blocked_by_a_case_that_the_named_ones_do_not_need(baselines, records):
+    edit(records / "scratch-on.record.json", lambda record: record["steps"][2].update(lm_loss=5.0))
+    assert (baselines("update", "fp32")[0], baselines("update")[0]) == (0, 1)
+
+
 def test_update_refuses_without_the_other_half_of_a_pair(baselines, records, tmp_path):
     (records / "resume-off.record.json").unlink()
     status, output = baselines("update", "resume-on")

@@ -115,10 +115,10 @@ def _from_records(options: argparse.Namespace) -> tuple[list[Record], list[str]]
         records += [runs[case] for case in chosen]
         if options.action == "update" and chosen:
             subject = Recorded(runs, options.known_failures)
-            possible = _gating(subject)
-            at_hand = [check for check in possible if runs.keys() >= set(check.cases)]
+            gate = checks_behind(_gating(subject), chosen)
+            at_hand = [check for check in gate if runs.keys() >= set(check.cases)]
             failures += _failures(at_hand, subject)
-            partners = {case for check in checks_behind(possible, chosen) for case in check.cases}
+            partners = {case for check in gate for case in check.cases}
             missing = sorted(partners - runs.keys())
             if missing and not failures:
                 raise RunError(f"nothing was written: the paired checks also need records of {', '.join(missing)}")
