@@ -146,3 +146,31 @@ def test_the_formulas_name_a_fine_tune_and_what_was_left_out(capsys):
     assert "finetune-on" in text
     assert "resum" not in text
     assert "This is the job without --qk-layernorm" in text
+
+
+@pytest.mark.parametrize("switch", ["--use-distributed-optimizer", "--a-forks-own-switch"])
+def test_an_unset_variable_after_a_switch_is_dropped(tmp_path, switch):
+    (script := tmp_path / "job.sh").write_text(f"python pretrain_gpt.py {MODEL} {switch} $EXTRA $MORE --bf16")
+    job = job_for([script, "--ranks", "2", "--vocab-size", "128"])
+    assert (job.missing, value_of(switch, job.words)) == ({}, "--bf16")
+
+
+@pytest.mark.parametrize(
+    ("tuning", "switch", "note"),
+    [
+        ("--disable-tp-comm-bulk-wgrad --disable-tp-comm-overlap-ag", "--tp-comm-overlap", "user buffers"),
+        ("--tp-comm-overlap-cfg overlap.yaml", "--tp-comm-overlap", "user buffers"),
+        ("--moe-deepep-num-sms 20", "--moe-token-dispatcher-type flex", "DeepEP"),
+        ("--te-rng-tracker --cuda-graph-scope attn --cuda-graph-impl none", "--cuda-graph-impl local", "CUDA graphs"),
+        ("--disable-symmetric-registration", "--use-nccl-ub", "ordinary tensors"),
+    ],
+)
+def test_only_a_feature_that_is_on_gets_a_note(tuning, switch, note):
+    assert note not in " ".join(job_for(f"{MODEL} {tuning}".split()).notes)
+    assert note in " ".join(job_for(f"{MODEL} {tuning} {switch}".split()).notes)
+
+
+def test_the_reference_trainers_refusal_says_how_to_ask_megatron(refusal):
+    job = ["explain", *MODEL.split(), "--multi-latent-attention"]
+    assert "give --megatron" in refusal(*job)
+    assert "--megatron" not in refusal(*job, "--trainer", "reftrain")

@@ -21,6 +21,7 @@ _USAGE = """%(prog)s LAUNCH_FILE [ARGUMENT...] [options] [--ranks N] [--without 
        %(prog)s [options] --nnodes N --nproc_per_node N pretrain_gpt.py Megatron flags
        %(prog)s [options] --ranks N Megatron flags"""
 _ONLY_WITH_MEGATRON = ("transformer_engine", "gpu", "load_fix", "imbalance", "report")
+_GIVE_MEGATRON = "That is for the reference trainer. To trace Megatron itself, give --megatron a release or a checkout."
 
 
 def _factor(text: str) -> float:
@@ -77,7 +78,12 @@ def _explanation(options: argparse.Namespace, launch: Launch, flags: Sequence[st
     if options.trainer in (None, "reftrain"):
         from reftrain.subjects.reference.explain import explain_reference
 
-        return explain_reference(launch, flags, replayed=options.replay)
+        try:
+            return explain_reference(launch, flags, replayed=options.replay)
+        except InputError as error:
+            if options.trainer or options.replay:
+                raise
+            raise InputError(f"{error}\n{_GIVE_MEGATRON}") from error
     return explain_megatron(launch, flags, TRAITS[options.trainer.removeprefix("megatron-")])
 
 

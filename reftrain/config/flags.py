@@ -112,6 +112,9 @@ def _takes(flag: Given, word: str, kinds: Mapping[str, catalog.Kind]) -> bool:
     if flag.values and unknown.why(word) and not unknown.known_part(word):
         # A further word that is wholly unknown could as well be flags, except in a list of datasets.
         return flag.name.endswith("data-path") and unknown.as_shell_sees(word) is None
+    if unknown.why(word) and unknown.as_shell_sees(word) == "" and flag.name not in (*kinds, "without"):
+        # Bash drops an unset variable, so it is a missing value only after a flag that is known to take one.
+        return catalog.KINDS.get(flag.name, catalog.SWITCH).most_values > 0
     # A value set under an unknown condition arrives as one doubted word for each branch.
     other_branch = bool(flag.values and unknown.why(word))
     return len(flag.values) < kind.most_values or other_branch

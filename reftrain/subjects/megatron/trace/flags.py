@@ -61,10 +61,20 @@ _FEATURES = (
     ),
     _Feature(r"sft(-.*)?", "sequences are traced at their full length, and not packed"),
 )
+# These only tune a feature that another flag turns on.
+_TUNING = re.compile(
+    r"""(disable-)?tp-comm-(?!overlap$).*|moe-flex-.*|moe-(deepep|hybridep)-.*|disable-symmetric-registration|sft-.*
+    |cuda-graph-(?!impl$).*|te-rng-tracker""",
+    re.VERBOSE,
+)
+
+
+def _turns_a_feature_on(name: str, flags: Flags) -> bool:
+    return flags.get(name) != "none" if name == "cuda-graph-impl" else not _TUNING.fullmatch(name)
 
 
 def nearest_form(flags: Flags) -> tuple[list[str], list[str]]:
-    """The words that turn a job into one that can be traced, and a caveat for each change."""
+    """The words that turn a job into one that can be traced, and a caveat for each feature that it loses."""
     words, caveats = [], []
     for feature in _FEATURES:
         named = [name for name in flags.names() if re.fullmatch(feature.flags, name)]
@@ -72,7 +82,7 @@ def nearest_form(flags: Flags) -> tuple[list[str], list[str]]:
         if feature is _FEATURES[0] and flags.get("moe-token-dispatcher-type") == "flex":
             named.insert(0, "moe-token-dispatcher-type flex")
             words += ["--moe-token-dispatcher-type", "alltoall"]
-        if named:
+        if any(_turns_a_feature_on(name, flags) for name in named):
             caveats.append(f"For {', '.join(f'--{name}' for name in named)}, {feature.caveat}.")
     if flags.has("async-save") and not flags.has("use-persistent-ckpt-worker"):
         words.append("--use-persistent-ckpt-worker")

@@ -38,7 +38,7 @@ _KINDS = {
     _SCHEDULE: catalog.WORDS,
     **dict.fromkeys(_COUNTS, catalog.COUNT),
     **catalog.each(catalog.TEXT, "tokenizer-type tokenizer-model vocab-file moe-token-dispatcher-type ckpt-format"),
-    **catalog.each(catalog.TEXT, "fp8-recipe optimizer eval-iters save-interval"),
+    **catalog.each(catalog.TEXT, "fp8-recipe optimizer eval-iters save-interval cuda-graph-impl"),
 }
 _REQUIRED = ("num-layers", "hidden-size", "num-attention-heads", "seq-length", "micro-batch-size")
 _GPT2_VOCABULARY = 50_257
