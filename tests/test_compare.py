@@ -339,3 +339,9 @@ def test_real_logs_of_0_20_show_the_same_bug_and_an_exact_resume(compare):
     assert "rank 0: +108 MiB; resume-on peaks at 1,618 MiB and resume-off at 1,510" in compared.of("Memory", "failed")
     # Each run's second line is a mean over its first two steps, so step 5 cannot be compared.
     assert "over 2 steps in the log, no difference shows" in compared.of("Resume", "passed")
+
+
+def test_a_fault_of_ours_is_no_failed_check(monkeypatch, capsys):
+    monkeypatch.setattr("reftrain.cli.compare.compare", lambda records: records["no such arm"])
+    assert main(["compare", "--scratch-on", str(RUNS / "scratch-on")]) == 3
+    assert re.fullmatch(r"(?s)Traceback.*KeyError: 'no such arm'\n", capsys.readouterr().err)

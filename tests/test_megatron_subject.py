@@ -104,6 +104,12 @@ def stand_in(tmp_path, faults="", checkout=CHECKOUT, ranks=1, **settings):
     return lambda name: subject.judge(checks[f"{name}-overlap" if "repeat" not in name else name])
 
 
+def test_compare_judges_the_suites_records_as_the_suite_does(tmp_path, compare):
+    verdict = stand_in(tmp_path)("pair-bits-scratch-on")
+    off, on = (next((tmp_path / "runs").rglob(f"scratch-{arm}-overlap/record.json")) for arm in ("off", "on"))
+    assert verdict.claim in compare(scratch_off=off, scratch_on=on).of("Pair", "passed")
+
+
 def test_the_probe_sees_faults_on_each_rank_of_a_cpu_and_leaves_the_checkout_untouched(tmp_path):
     before, ask = set(CHECKOUT.rglob("*")), stand_in(tmp_path, "dequantizes forgets leaks scrambles", ranks=2)
     budget = ask("memory-load-budget-resume-on").details

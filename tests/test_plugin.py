@@ -38,6 +38,17 @@ def test_another_projects_tests_are_left_alone_and_load_no_torch(run_pytest, tmp
     assert (status, "reftrain" in output) == (0, False), output
 
 
+def test_a_fault_of_ours_is_no_failed_check(run_pytest, tmp_path):
+    (tmp_path / "fault.py").write_text(
+        "from reftrain.subjects.reference.subject import Reference\n"
+        "Reference.why_impossible = lambda subject, check: {}['no such rank']\n"
+    )
+    status, output = run_pytest(
+        "--pyargs", "reftrain.conformance.test_matrix", "-p", "fault", "-m", "cpu", "-k", "flags-fp32"
+    )
+    assert (status, "fault.py:2: KeyError" in output) == (3, True), output
+
+
 def test_what_a_rank_prints_is_captured(run_pytest, tmp_path):
     (tmp_path / "test_theirs.py").write_text(
         "from reftrain.runner.ranks import run_ranks\ndef test_a_rank_prints_its_address(): run_ranks(print, 1)\n"

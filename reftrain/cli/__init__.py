@@ -5,13 +5,14 @@ import os
 import shlex
 import sys
 import textwrap
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
 from reftrain import __version__
 from reftrain.config import catalog
 from reftrain.config.arms import FOUR_ARMS
-from reftrain.errors import InputError, ReftrainError
+from reftrain.errors import InputError, ReftrainError, RunError
 from reftrain.runner.full_disk import reporting_a_full_disk
 from reftrain.runner.settings import TIERS, add_options
 
@@ -196,5 +197,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except KeyboardInterrupt:
         return 130
+    except Exception:  # Python's own status, 1, would say that a check failed
+        traceback.print_exc()
+        return RunError.exit_status
     finally:
         _drop_unwritable_output()

@@ -64,7 +64,9 @@ def _finding(item: pytest.Function, tier: str, call: pytest.CallInfo[None], repo
     parameters: dict[str, Any] = item.callspec.params if hasattr(item, "callspec") else {}
     check = parameters.get("check")
     error = call.excinfo.value if call.excinfo else None
-    outcome: Outcome = "no verdict" if isinstance(error, RunError | InputError) else report.outcome
+    # A planned check fails only through `pytest.fail`, which raises no Exception. Anything else is a fault of ours.
+    undecided = Exception if check else RunError | InputError
+    outcome: Outcome = "no verdict" if isinstance(error, undecided) else report.outcome
     topic = check.name if check else item.originalname.removeprefix("test_").replace("_", " ")
     finding = Finding(
         group=settings_of(item.config).group(tier),
@@ -122,7 +124,7 @@ class Collector:
         tier = next((tier for tier in TIERS if item.get_closest_marker(tier)), None)
         if tier and _is_ours(item) and isinstance(item, pytest.Function) and (call.when == "call" or not report.passed):
             finding = _finding(item, tier, call, report)
-            if finding.outcome == "no verdict" and call.excinfo:
+            if finding.outcome == "no verdict" and call.excinfo and call.excinfo.errisinstance(ReftrainError):
                 report.longrepr = str(call.excinfo.value)  # pytest's own traceback says nothing of the ranks
             if report.failed:
                 report.sections.append(("to rerun just this case", finding.command or ""))
