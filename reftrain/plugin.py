@@ -1,5 +1,6 @@
 """The pytest plugin's options and markers. It loads in every pytest run, so it imports little, and no torch."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from reftrain.conformance.findings import Collector, Progress
 from reftrain.conformance.options import PREFIX, refuse_bad_options, report_folder
 from reftrain.errors import InputError
 from reftrain.report.files import remove_reports
+from reftrain.runner.platforms import refuse_windows
 from reftrain.runner.settings import TIERS, add_options
 
 
@@ -20,6 +22,15 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add(f"--{PREFIX}rehearsal", action="store_true", help="run the gb200 tier on a smaller model, on any hardware")
     add(f"--{PREFIX}baselines", type=Path, metavar="DIR", help="where the baselines are (default: baselines)")
     add(f"--{PREFIX}report", type=Path, metavar="DIR", help="write HTML, Markdown, JSON, JUnit and the records here")
+
+
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """Where the suite cannot even be imported, only a run that names it is refused."""
+    if any(re.search(r"reftrain[./\\]conformance", path) for path in early_config.known_args_namespace.file_or_dir):
+        try:
+            refuse_windows()
+        except InputError as error:
+            raise pytest.UsageError(str(error)) from error
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -1,6 +1,7 @@
 """The repairs and their import hook, on small packages that have Megatron's names."""
 
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -166,3 +167,17 @@ def test_checkpoint_workers_are_forked_only_on_request(run):
         repairs.fork_checkpoint_workers()
         print(multiprocessing.get_context("spawn").get_start_method())"""
     assert run(files, program).split() == ["spawn", "fork"]
+
+
+def test_a_warning_may_skip_files_and_others_still_name_their_line(run):
+    library = """
+        import warnings
+        def fall_back(): warnings.warn("no groups", FutureWarning, skip_file_prefixes=("/megatron/core",))
+        def blame_the_caller(): warnings.warn("too old", stacklevel=2)
+        def blame_itself(): warnings.warn("too new")"""
+    output = run(
+        {"groups.py": textwrap.dedent(library)}, "from groups import *; fall_back(); blame_the_caller(); blame_itself()"
+    )
+    assert "FutureWarning: no groups" in output
+    assert re.search(r"<string>:\d+: UserWarning: too old", output)
+    assert re.search(r"groups\.py:\d+: UserWarning: too new", output)

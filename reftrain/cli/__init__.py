@@ -14,6 +14,7 @@ from reftrain.config import catalog
 from reftrain.config.arms import FOUR_ARMS
 from reftrain.errors import InputError, ReftrainError, RunError
 from reftrain.runner.full_disk import reporting_a_full_disk
+from reftrain.runner.platforms import refuse_windows
 from reftrain.runner.settings import TIERS, add_options
 
 _TRAIN_HELP = """\
@@ -186,6 +187,7 @@ def _drop_unwritable_output() -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
+        refuse_windows()
         with reporting_a_full_disk():
             status = _run(sys.argv[1:] if argv is None else list(argv))
             print(end="", flush=True)

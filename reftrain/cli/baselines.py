@@ -27,6 +27,7 @@ from reftrain.files import make_folder, replacing
 from reftrain.record.model import Record
 from reftrain.report.text import aligned, visible
 from reftrain.runner.hardware import missing_hardware
+from reftrain.runner.platforms import refuse_where_megatron_cannot_run
 from reftrain.runner.runs import Subject
 from reftrain.runner.settings import TIERS, Settings
 from reftrain.subjects.choice import read_run, subject_of
@@ -67,6 +68,7 @@ def _failures(checks: Sequence[Check], subject: Subject) -> list[str]:
 
 def _from_fresh_runs(options: argparse.Namespace) -> tuple[list[Record], list[str]]:
     settings = Settings.from_options(options, "")
+    refuse_where_megatron_cannot_run(settings.megatron)
     reason = None if settings.launcher else missing_hardware(options.tier, rehearsal=False)
     if reason:
         raise InputError(f"the {options.tier} tier {reason.partition(';')[0]}")

@@ -13,6 +13,7 @@ from reftrain.errors import InputError
 from reftrain.record.explanation import Explanation
 from reftrain.report.explanation import render
 from reftrain.report.files import remove_reports, write_explanation
+from reftrain.runner.platforms import refuse_where_megatron_cannot_run
 from reftrain.subjects.megatron.explain import explain_megatron
 from reftrain.subjects.megatron.launch import launch_from_arguments
 from reftrain.subjects.megatron.releases import TRAITS
@@ -90,6 +91,7 @@ def _explanation(options: argparse.Namespace, launch: Launch, flags: Sequence[st
 def explain(arguments: Sequence[str]) -> None:
     options, rest = _parser().parse_known_args(arguments)
     _refuse_mixtures(options)
+    refuse_where_megatron_cannot_run(options.megatron)
     launch, flags = launch_from_arguments(rest, os.environ)
     if options.report:
         remove_reports(options.report)

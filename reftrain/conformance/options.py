@@ -10,6 +10,7 @@ from reftrain.errors import InputError
 from reftrain.files import make_folder
 from reftrain.runner.hardware import missing_hardware
 from reftrain.runner.leases import visible_gpus
+from reftrain.runner.platforms import refuse_where_megatron_cannot_run
 from reftrain.runner.settings import Settings, Tier
 
 PREFIX = "reftrain-"
@@ -54,6 +55,7 @@ def report_folder(config: pytest.Config) -> Path | None:
 def refuse_bad_options(config: pytest.Config) -> None:
     """Whatever can be refused is refused before any run."""
     settings = settings_of(config)
+    refuse_where_megatron_cannot_run(settings.megatron, settings.against)
     if settings.megatron:
         from reftrain.subjects.megatron.subject import Megatron
 

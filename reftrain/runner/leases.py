@@ -3,7 +3,6 @@
 The kernel releases a lock when its process dies, so no lease outlives its holder.
 """
 
-import fcntl
 import os
 import tempfile
 import time
@@ -49,14 +48,16 @@ def free_bytes(gpu: Gpu) -> int | None:
         return None
 
 
-def _locked(path: Path, how: int, held: ExitStack) -> bool:
+def _locked(path: Path, held: ExitStack, *, shared: bool = False, wait: bool = False) -> bool:
     """Reading is enough for a lock, so it does not matter which user made the file."""
+    import fcntl  # the pytest plugin imports this module, on Windows too
+
     file = os.open(path, os.O_RDONLY | os.O_CREAT, 0o444)
     held.callback(os.close, file)
     with suppress(PermissionError):
         os.fchmod(file, 0o444)
     try:
-        fcntl.flock(file, how)
+        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
     except BlockingIOError:
         return False
     return True
@@ -65,9 +66,8 @@ def _locked(path: Path, how: int, held: ExitStack) -> bool:
 def _take(folder: Path, gpu: Gpu, seat: int, seats: int, held: ExitStack) -> bool:
     """Only runs that are all willing to share get the same GPU."""
     with ExitStack() as attempt:
-        whole = fcntl.LOCK_SH if seats > 1 else fcntl.LOCK_EX
-        locks = {gpu.uuid: whole, f"{gpu.uuid}.{seat}": fcntl.LOCK_EX}
-        if taken := all(_locked(folder / name, how | fcntl.LOCK_NB, attempt) for name, how in locks.items()):
+        is_open = _locked(folder / gpu.uuid, attempt, shared=seats > 1)
+        if taken := is_open and _locked(folder / f"{gpu.uuid}.{seat}", attempt):
             held.enter_context(attempt.pop_all())
     return taken
 
@@ -87,7 +87,7 @@ def lease(gpus: Sequence[Gpu], wanted: int, runs_per_gpu: int = 1) -> Iterator[d
     with ExitStack() as held:
         # One collector at a time: two that each held half of the GPUs would wait for ever.
         with ExitStack() as turn:
-            _locked(folder / "queue", fcntl.LOCK_EX, turn)
+            _locked(folder / "queue", turn, wait=True)
             while len(taken) < wanted:
                 for seat, gpu in product(range(runs_per_gpu), gpus):
                     if gpu not in taken and len(taken) < wanted and _take(folder, gpu, seat, runs_per_gpu, held):

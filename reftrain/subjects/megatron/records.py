@@ -21,7 +21,8 @@ _BITS = {"torch.float16": 16, "torch.bfloat16": 16, "torch.uint8": 8}
 def with_expectations(record: Record) -> Record:
     """Ready for the rules."""
     arguments = Arguments(read_as(dict[str, str], record.spec, f"{record.name} is not a whole record"))
-    absent = record.absent | {"ledger": "Megatron's bytes have no exact ledger"}
+    absent = dict(record.absent)
+    absent["ledger"] = "Megatron's bytes have no exact ledger"
     if not record.losses:
         absent["losses"] = "no file of the run has a loss"
     if not record.peaks and not (record.logged and record.logged.ran_out_of_memory):

@@ -17,6 +17,7 @@ import subprocess
 import sys
 import sysconfig
 import typing
+import warnings
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -26,7 +27,9 @@ from reftrain.probe.hooks import after_import
 
 def install(cache: Path) -> None:
     """Call it before Megatron is imported. A checkout's dataset helpers are compiled into `cache`, once."""
-    _add_typing_override()
+    if sys.version_info < (3, 12):
+        _add_typing_override()
+        _accept_skip_file_prefixes()
     after_import("megatron.core.dist_checkpointing.mapping", _add_numpy_product)
     after_import("megatron.core.dist_checkpointing.strategies.filesystem_async", _keep_mcore_data)
     after_import("megatron.core.datasets", functools.partial(_provide_dataset_helpers, cache=cache))
@@ -60,10 +63,24 @@ def read_help_texts_once() -> None:
 
 def _add_typing_override() -> None:
     """Recent releases import this decorator of Python 3.12."""
-    if sys.version_info < (3, 12):
-        import typing_extensions
+    import typing_extensions
 
-        typing.override = typing_extensions.override  # type: ignore[attr-defined]
+    typing.override = typing_extensions.override  # type: ignore[attr-defined]
+
+
+def _accept_skip_file_prefixes() -> None:
+    """0.21 warns with this argument of Python 3.12, in process_groups_config.py and language_module.py.
+
+    It only chooses the line that a warning names, so it is dropped.
+    """
+    original = warnings.warn
+
+    def warn(
+        message: Any, category: Any = None, stacklevel: int = 1, source: Any = None, *, skip_file_prefixes: Any = ()
+    ) -> None:
+        original(message, category, max(stacklevel, 1) + 1, source)
+
+    warnings.warn = warn
 
 
 def _add_numpy_product(mapping: ModuleType) -> None:
