@@ -122,7 +122,7 @@ def test_a_corpus_cut_inside_a_character(tmp_path, refusal):
 
 def test_a_huge_file_is_refused_unread(tmp_path, refusal):
     huge = sparse(tmp_path / "huge.json", 2**40)
-    assert "above the 1 MiB" in refusal("train", huge)
+    assert "a run of NULs" in refusal("train", huge)
     assert "above the 256 MiB" in refusal("compare", "--scratch-off", huge)
     tokenizer = ["--without", "vocab-size", "--tokenizer-type", "GPT2BPETokenizer", "--vocab-file", huge]
     assert "above the 256 MiB" in refusal("train", *tokenizer)

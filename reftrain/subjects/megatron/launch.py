@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, takewhile
@@ -16,7 +16,7 @@ from reftrain.config.launch_files.shell import LONGEST_SCRIPT
 from reftrain.config.launch_files.shell_launch import INSTEAD, entry_position, read_shell_launch
 from reftrain.config.launch_files.yaml_launch import read_yaml_launch
 from reftrain.errors import InputError
-from reftrain.files import open_text, require_text, too_long, without_colours, without_holes
+from reftrain.files import LONGEST_TEXT, open_text, require_text, too_long, without_colours, without_holes
 from reftrain.subjects.megatron.arguments import Arguments
 
 _TOKENIZER_SIZE = re.compile(r"padded vocab \(size: (\d+)\)")
@@ -39,8 +39,7 @@ def read_launch(path: Path, environment: Mapping[str, str], script_arguments: Se
         is_script = text.lstrip().startswith("#!") or path.suffix.lower() in _SCRIPT_SUFFIXES
         as_log = without_colours(without_holes(head))
         if len(head) > LONGEST_SCRIPT or (not is_script and has_dump(as_log)):
-            # A device, such as /dev/zero, may have no end.
-            launch = None if is_script or path.is_char_device() else _read_dump_launch(path, chain([head], blocks))
+            launch = None if is_script else _read_dump_launch(path, chain([head], blocks))
             if not launch and len(head) > LONGEST_SCRIPT:
                 raise InputError(f"{too_long(path, LONGEST_SCRIPT)}, unless it is a log with an argument dump")
             if not launch:
@@ -75,7 +74,7 @@ def _placed(launch: Launch, path: Path, text: str) -> Launch:
 
 def _read_dump_launch(path: Path, blocks: Iterable[str]) -> Launch | None:
     """None if the text has no dump."""
-    if (text := _from_last_dump(blocks)) is None:
+    if (text := _from_last_dump(_past_holes(path, blocks))) is None:
         return None
     if not (end := DUMP_END.search(text)):
         raise InputError(f"the argument dump in {path} is cut short: it has no `end of arguments` line")
@@ -88,10 +87,21 @@ def _read_dump_launch(path: Path, blocks: Iterable[str]) -> Launch | None:
     return Arguments(arguments).as_launch()
 
 
+def _past_holes(path: Path, blocks: Iterable[str]) -> Iterator[str]:
+    """A sparse file or a device could be all hole, and have no end in sight."""
+    hole = 0
+    for block in blocks:
+        text = without_holes(block)
+        hole = 0 if text else hole + len(block)
+        if hole > LONGEST_TEXT:
+            raise InputError(too_long(f"a run of NULs in {path}", LONGEST_TEXT))
+        yield text
+
+
 def _from_last_dump(blocks: Iterable[str]) -> str | None:
     """A job that was started again may have written to the same log."""
     kept, tail = None, ""
-    for block in map(without_holes, blocks):
+    for block in blocks:
         text = without_colours(tail + block)
         if starts := [start.end() for start in DUMP_START.finditer(text)]:
             kept = text[starts[-1] :]
