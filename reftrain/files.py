@@ -59,7 +59,8 @@ def require_text(path: Path, text: str, first_line: int = 1) -> str:
         line = first_line + text.count("\n", 0, found.start())
         if _CUT_CHARACTER.fullmatch(text, found.start()):
             raise InputError(f"{path}, line {line}: the file is cut in the middle of a character, or is not UTF-8")
-        raise InputError(f"{path}, line {line}: not UTF-8, nor UTF-16 with a byte-order mark; save it as UTF-8")
+        cause = ": it has a NUL, as UTF-16 without a byte-order mark would" if found[0] == "\0" else ""
+        raise InputError(f"{path}, line {line}: not UTF-8 or UTF-16 text{cause}; save it as UTF-8")
     return text
 
 
