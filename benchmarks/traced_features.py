@@ -6,7 +6,7 @@ It prints the peaks, or why there are none. An old release refuses the flags tha
 """
 
 import sys
-from contextlib import closing
+from dataclasses import replace
 from fnmatch import fnmatch
 
 from reftrain.record.model import mib
@@ -16,7 +16,7 @@ from reftrain.subjects.megatron.launch import launch_from_arguments
 from reftrain.subjects.megatron.sources import megatron_source, python_path, transformer_engine_source
 from reftrain.subjects.megatron.trace.job import read_job
 from reftrain.subjects.megatron.trace.orders import Outcome
-from reftrain.subjects.megatron.trace.runs import Trace, Tracing
+from reftrain.subjects.megatron.trace.runs import Tracing
 
 BASE = """--ranks 16 --num-layers 2 --hidden-size 1024 --num-attention-heads 8 --seq-length 2048 --micro-batch-size 2
     --vocab-size 32000 --bf16 --swiglu --disable-bias-linear --normalization RMSNorm --position-embedding-type rope
@@ -88,10 +88,10 @@ def main(source: str, patterns: list[str]) -> None:
             if any(fnmatch(name, pattern) for pattern in patterns):
                 job = read_job(*launch_from_arguments(f"{BASE} {flags}".split(), {}), megatron)
                 environment = job.environment | {"NVTE_CPU_OFFLOAD_V1": "1" if "fine-grained" in name else "0"}
-                scratch = Trace(name, job.orders(job.stages - 1, gathers=job.gathers, resumed=False), environment)
-                resumed = job.orders(job.stages - 1, gathers=job.gathers, resumed=True)
-                traces += [scratch, Trace(name, resumed, environment, saver=scratch)]
-        with closing(Tracing(folders, gpu, {})) as tracing, showing_progress(gpu, len(traces)) as show:
+                job = replace(job, environment=environment)
+                scratch = job.trace(name, job.stages - 1, gathers=job.gathers)
+                traces += [scratch, job.trace(name, job.stages - 1, gathers=job.gathers, saver=scratch)]
+        with Tracing(folders, gpu, {}) as tracing, showing_progress(gpu, len(traces)) as show:
             outcomes = tracing.run(traces, show)
         for trace, first, second in zip(traces[::2], outcomes[::2], outcomes[1::2], strict=True):
             peak = first.footprint and first.footprint.peak_bytes

@@ -12,7 +12,6 @@ import re
 import statistics
 import sys
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
@@ -27,7 +26,7 @@ from reftrain.subjects.megatron.launch import read_launch
 from reftrain.subjects.megatron.sources import megatron_source, optimizers_path, python_path, transformer_engine_source
 from reftrain.subjects.megatron.trace.job import TracedJob, read_job
 from reftrain.subjects.megatron.trace.orders import Outcome
-from reftrain.subjects.megatron.trace.runs import Trace, Tracing
+from reftrain.subjects.megatron.trace.runs import Tracing
 
 # The tests' own models: Mistral NeMo's tokenizer, and Nemotron's or Mixtral's by the file's name.
 VOCABULARIES = {"tiktoken|tekken|TikTok": 131_072, "nemotron": 256_000, "mixtral": 32_000}
@@ -98,12 +97,9 @@ def trace_all(checkout: Path, gpu: str, cases: list[Golden]) -> dict[Golden, int
             peaks[golden] = job.what_to_give()
         else:
             jobs[golden] = job
-    traces = [
-        Trace(golden.case.name, job.orders(job.stages - 1, gathers=job.gathers, resumed=False), job.environment)
-        for golden, job in jobs.items()
-    ]
+    traces = [job.trace(golden.case.name, job.stages - 1, gathers=job.gathers) for golden, job in jobs.items()]
     folders = python_path(megatron, engine, print, async_save=True) + optimizers_path("muon", print)
-    with closing(Tracing(folders, gpu, {})) as tracing, showing_progress(gpu, len(traces)) as show:
+    with Tracing(folders, gpu, {}) as tracing, showing_progress(gpu, len(traces)) as show:
         outcomes = tracing.run(traces, show)
     for (golden, job), outcome in zip(jobs.items(), outcomes, strict=True):
         peaks[golden] = traced_peak(job, outcome, golden.last_step)

@@ -1,5 +1,13 @@
 """The errors that reach a user as one message and an exit status."""
 
+import errno
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
 
 class ReftrainError(Exception):
     exit_status: int
@@ -21,3 +29,24 @@ class RunError(ReftrainError):
     """A run started and broke."""
 
     exit_status = 3
+
+
+@contextmanager
+def reporting_a_full_disk() -> Iterator[None]:
+    """A full disk is not a bug, so it gets a message and no traceback, whichever write meets it."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise RunError(f"cannot write {error.filename or 'the output'}: {error.strerror}") from error
+
+
+def stop_process(cause: str) -> NoReturn:
+    """For a rank that must not go on. Libraries catch exceptions and take another road, which would then be judged."""
+    try:
+        sys.stdout.flush()
+        traceback.print_stack(sys._getframe(1))
+        print(cause, file=sys.stderr, flush=True)
+    finally:
+        os._exit(RunError.exit_status)

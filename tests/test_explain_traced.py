@@ -2,17 +2,17 @@
 
 import json
 import re
-from contextlib import closing
 from dataclasses import replace
 
 import pytest
 
 from reftrain.cli import main
+from reftrain.subjects.megatron import start
 from reftrain.subjects.megatron.launch import launch_from_arguments, read_launch
 from reftrain.subjects.megatron.sources import megatron_source, python_path, transformer_engine_source
 from reftrain.subjects.megatron.trace import runs
 from reftrain.subjects.megatron.trace.job import read_job
-from reftrain.subjects.megatron.trace.runs import Trace, Tracing
+from reftrain.subjects.megatron.trace.runs import Tracing
 from reftrain.subjects.scenarios import GB200
 
 MIB = 2**20
@@ -57,7 +57,7 @@ def test_the_gb200_model_is_traced_as_the_formulas_predict_and_remembered(capsys
     assert page.count('class="plot"') == 4
     assert json.loads((tmp_path / "report/report.json").read_text()) == traced
 
-    monkeypatch.setattr(runs, "ForkServer", None)
+    monkeypatch.setattr(start, "ForkServer", None)
     assert main(["explain", *map(str, question)]) == 0
     text = capsys.readouterr().out
     assert text.startswith("On GB200 GPUs of 189,471 MiB, the job fits, with ")
@@ -104,22 +104,21 @@ def test_a_script_that_lacks_its_arguments_is_told_where_they_go(tmp_path):
 
 
 def footprints(gpu, jobs, fixed_loads=()):
-    """Each job is flags beside the model's, or those and a change to its orders. Its first stage is traced.
+    """Each job is flags beside the model's, or those and a change to its trace. Its first stage is traced.
 
     The jobs in `fixed_loads` also load their checkpoint with the fix, under the name "NAME, fixed load".
     """
     megatron = megatron_source("0.21.0", print)
     traces = []
     for name, given in jobs.items():
-        flags, change = (given, lambda orders: orders) if isinstance(given, str) else given
+        flags, change = (given, lambda trace: trace) if isinstance(given, str) else given
         job = read_job(*launch_from_arguments(f"--ranks 8 {MODEL} {flags}".split(), {}), megatron)
-        traces.append(Trace(name, change(job.orders(0, gathers=job.gathers, resumed=False)), job.environment))
+        traces.append(change(job.trace(name, 0, gathers=job.gathers)))
         if name in fixed_loads:
-            orders = replace(job.orders(0, gathers=job.gathers, resumed=True), load_fix=True, until="load")
-            traces.append(Trace(f"{name}, fixed load", orders, job.environment, saver=traces[-1]))
-    with closing(
-        Tracing(python_path(megatron, transformer_engine_source(None, megatron, print), print), gpu, {})
-    ) as tracing:
+            load = job.trace(f"{name}, fixed load", 0, gathers=job.gathers, saver=traces[-1], until="load")
+            traces.append(replace(load, load_fix=True))
+    folders = python_path(megatron, transformer_engine_source(None, megatron, print), print)
+    with Tracing(folders, gpu, job.environment) as tracing:
         outcomes = {
             trace.title: outcome
             for trace, outcome in zip(traces, tracing.run(traces, lambda done, running: None), strict=True)
@@ -148,8 +147,8 @@ def test_each_recipe_on_blackwell_keeps_the_bytes_of_its_format():
 def test_on_hopper_routing_microbatches_and_recomputation_move_the_bytes_that_they_should():
     virtual = "--num-layers 8 --pipeline-model-parallel-size 2 --pipeline-model-parallel-layout Et|ttt|ttt|tL"
 
-    def all_microbatches(orders):
-        return replace(orders, flags=[*orders.flags, "--global-batch-size", "40"])
+    def all_microbatches(trace):
+        return replace(trace, flags=[*trace.flags, "--global-batch-size", "40"])
 
     traced = footprints(
         "h100",
@@ -157,7 +156,7 @@ def test_on_hopper_routing_microbatches_and_recomputation_move_the_bytes_that_th
             "delayed": "--fp8-format hybrid --fp8-param-gather",
             "blockwise": "--ranks 1 --fp8-format e4m3 --fp8-recipe blockwise --fp8-param-gather",
             "balanced": MOE,
-            "imbalanced": (MOE, lambda orders: replace(orders, imbalance=2.0)),
+            "imbalanced": (MOE, lambda trace: replace(trace, settings=replace(trace.settings, imbalance=2.0))),
             "recomputed": f"{MOE} --recompute-granularity full --recompute-method uniform --recompute-num-layers 1",
             "enough": f"{virtual} --global-batch-size 40",
             "all": (f"{virtual} --global-batch-size 40", all_microbatches),

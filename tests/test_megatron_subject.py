@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from reftrain.errors import InputError, RunError
-from reftrain.runner.commands import local_ranks
+from reftrain.runner.ranks import local_ranks
 from reftrain.runner.settings import Settings
 from reftrain.subjects.megatron.cases import cases_of
 from reftrain.subjects.megatron.job import Hardware, MegatronJob
@@ -141,8 +141,8 @@ def test_the_port_at_which_ranks_meet_is_held_from_the_start():
 @pytest.mark.parametrize(
     ("program", "message"),
     [
-        ("raise KeyError('the cause')", "(?s)broke: KeyError: 'the cause'\nrank . exited with 1.*log of rank 1"),
-        ("import time; time.sleep(600)", r'(?s)nothing was logged for 15 s.*pretrain_gpt.py", line 1'),
+        ("raise KeyError('the cause')", "(?s)broke: rank . failed: KeyError: 'the cause'\n.*log of rank 1"),
+        ("import time; time.sleep(600)", r'(?s)no rank made progress for 15 s.*pretrain_gpt.py", line 1'),
     ],
 )
 def test_a_broken_run_gives_its_cause(tmp_path, program, message):

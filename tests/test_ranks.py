@@ -8,15 +8,14 @@ import sys
 import time
 from functools import partial
 from importlib import import_module
-from multiprocessing.connection import wait
-from multiprocessing.context import ForkServerProcess
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import pytest
 
 from reftrain.errors import RunError
-from reftrain.runner import ranks
-from reftrain.runner.ranks import report_progress, run_ranks
+from reftrain.runner.ranks import run_ranks
+from reftrain.runner.supervisor import Supervisor, report_progress
 from reftrain.subjects.reference.subject import ReferenceRuns
 
 MISDEEDS = {
@@ -72,13 +71,11 @@ def eventually(condition):
     ids=MISDEEDS,
 )
 def test_a_failure_gives_its_first_cause_and_every_ranks_stack_and_log(tmp_path, monkeypatch, how, cause, has_a_stack):
-    def patient_with_a_slow_start(pipes, seconds):
-        while True:
-            started = len([*tmp_path.glob("*.ready")]) == 3
-            if (ready := wait(pipes, seconds)) or started:
-                return ready
-
-    monkeypatch.setattr(ranks, "wait", patient_with_a_slow_start)
+    is_silent = Supervisor._is_silent
+    # On a busy machine, starting may take longer than the timeout.
+    monkeypatch.setattr(
+        Supervisor, "_is_silent", lambda self: len([*tmp_path.glob("*.ready")]) == 3 and is_silent(self)
+    )
     with pytest.raises(RunError) as caught:
         run_ranks(partial(misbehave, how, tmp_path), 3, logs=tmp_path, timeout=2 if "hangs" in how else 120)
     message = str(caught.value)
@@ -108,15 +105,14 @@ def test_a_death_is_the_cause_even_if_its_effect_is_heard_of_first(tmp_path):
 
 
 def plod(rendezvous):
-    for _ in range(3):
+    for _ in range(60):
         report_progress("long walk")
+        time.sleep(0.1)
 
 
-def test_each_sign_of_progress_earns_the_whole_timeout_again(monkeypatch):
-    allowed = []
-    monkeypatch.setattr(ranks, "wait", lambda pipes, seconds: allowed.append(seconds) or wait(pipes, seconds))
-    run_ranks(plod, 1, timeout=120)
-    assert allowed == [120] * 4
+def test_each_sign_of_progress_earns_the_whole_timeout_again(tmp_path):
+    run_ranks(plod, 1, logs=tmp_path, timeout=4)
+    assert (tmp_path / "rank0.log").read_text().count("long walk") == 60
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "killed"])
@@ -137,35 +133,22 @@ def test_stopping_the_parent_leaves_no_process(tmp_path, stop):
     eventually(lambda: not alive(session))
 
 
-def once_released(folder):
-    eventually((folder / "released").exists)
-    return lambda rendezvous: (folder / "ran").touch()
+def leave_a_mark(folder, rendezvous):
+    (folder / "ran").touch()
 
 
-class SlowToArrive:
-    """Holds a rank back while it is unpickled, as a server that is still importing torch would."""
+def test_a_rank_that_is_born_as_its_parent_gives_up_does_not_run(tmp_path, monkeypatch):
+    receive, born = Connection.recv, []
 
-    def __init__(self, folder):
-        self.folder = folder
-
-    def __reduce__(self):
-        return once_released, (self.folder,)
-
-
-def test_a_rank_that_is_born_after_its_parent_gave_up_does_not_run(tmp_path, monkeypatch):
-    start, born = ForkServerProcess.start, []
-
-    def interrupted(process):
-        start(process)
-        born.append(process)
+    def interrupted(channel):
+        born.append(str(receive(channel)))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(ForkServerProcess, "start", interrupted)
+    monkeypatch.setattr(Connection, "recv", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        run_ranks(SlowToArrive(tmp_path), 1)
-    (tmp_path / "released").touch()
-    born[0].join()
-    assert (born[0].exitcode, (tmp_path / "ran").exists()) == (0, False)
+        run_ranks(partial(leave_a_mark, tmp_path), 1)
+    eventually(lambda: not alive(born))
+    assert not (tmp_path / "ran").exists()
 
 
 def write_to_a_full_disk(rendezvous):

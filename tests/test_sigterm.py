@@ -1,6 +1,5 @@
 """SIGTERM saves and stops, whoever is sent it. With nothing to save, it ends the run at once."""
 
-import multiprocessing
 import os
 import re
 import signal
@@ -10,6 +9,7 @@ import threading
 from contextlib import contextmanager
 from functools import partial
 
+import psutil
 import pytest
 import torch
 
@@ -70,7 +70,8 @@ def test_a_signal_to_torchrun(tmp_path):
 
 
 def send(target):
-    os.kill(os.getpid() if target == "rank" else multiprocessing.parent_process().pid, signal.SIGTERM)
+    """The ranks' own parent is their fork server."""
+    os.kill(os.getpid() if target == "rank" else psutil.Process().parent().ppid(), signal.SIGTERM)
 
 
 class KeepsSignalling(Listener):
@@ -137,7 +138,11 @@ def test_with_nothing_to_save_it_ends_at_once(tmp_path, target, phase, why):
     job = job_of([*FLAGS, *(["--save", tmp_path] if phase == "build" else [])])
     with pytest.raises(TerminatedError, match=f"{why}, so nothing was saved") as caught:
         train(job, [partial(SignalsAndHangs, target, phase)])
-    assert (caught.value.exit_status, multiprocessing.active_children(), [*tmp_path.glob("[!.]*")]) == (143, [], [])
+    assert (
+        caught.value.exit_status,
+        psutil.Process(ranks.start_server()._process.pid).children(),
+        [*tmp_path.glob("[!.]*")],
+    ) == (143, [], [])
 
 
 def test_a_signal_before_any_rank_has_started(tmp_path, monkeypatch):

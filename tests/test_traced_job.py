@@ -98,9 +98,9 @@ def test_whatever_is_left_out_or_replaced_is_listed():
 
 def test_a_stage_gets_only_the_microbatches_that_fill_it():
     job = job_for(f"--ranks 8 {MODEL} --vocab-size 128 --pipeline-model-parallel-size 4 --global-batch-size 16".split())
-    orders = [job.orders(stage, gathers=False, resumed=False) for stage in range(4)]
-    assert [value_of("--global-batch-size", each.flags) for each in orders] == ["16", "16", "12", "8"]
-    assert [each.rank for each in orders] == [0, 2, 4, 6]
+    traces = [job.trace("", stage, gathers=False) for stage in range(4)]
+    assert [value_of("--global-batch-size", each.flags) for each in traces] == ["16", "16", "12", "8"]
+    assert [each.settings.rank for each in traces] == [0, 2, 4, 6]
 
 
 @pytest.mark.parametrize(

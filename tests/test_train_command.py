@@ -15,9 +15,8 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from reftrain.config.arms import GATHER
-from reftrain.errors import RunError
+from reftrain.errors import RunError, reporting_a_full_disk
 from reftrain.files import write_text
-from reftrain.runner.full_disk import reporting_a_full_disk
 from reftrain.subjects.reference.cases import MXFP8
 from reftrain.subjects.reference.event_file import EventFile
 from reftrain.subjects.reference.subject import ReferenceRuns

@@ -11,11 +11,9 @@ from typing import Any
 
 import torch
 
-from reftrain.probe.hooks import after_import
 from reftrain.subjects.megatron.fp8_tensors import RECIPES, blocks_of, is_quantized
-from reftrain.subjects.megatron.probing import TRAINING
+from reftrain.subjects.megatron.hooks import Listener, Model, Result
 
-NOTES = globals()["FOLDER"] / f"loaded-{os.environ['RANK']}.json"
 Named = Iterator[tuple[str, torch.Tensor]]
 
 
@@ -60,29 +58,27 @@ def digest(tensor: torch.Tensor) -> str:
     return f"{tensor.dtype} {hashlib.sha1(raw).hexdigest()}"
 
 
-def attach(training: Any) -> None:
-    load, build = training.load_checkpoint, training.setup_model_and_optimizer
-    notes: dict[str, Any] = {}
+class Observer(Listener):
+    def attached(self, training: Any, missing: object) -> None:
+        self._training = training
+        self._notes: dict[str, Any] = {}
 
-    def timed_load(*arguments: Any, **options: Any) -> Any:
-        before, started = resident_bytes("VmRSS"), time.perf_counter()
-        result = load(*arguments, **options)
-        torch.cuda.synchronize()
-        notes.update(seconds=time.perf_counter() - started, host_bytes=resident_bytes("VmHWM") - before)
-        return result
+    def loading(self, model: Model) -> None:
+        self._host_bytes, self._started = resident_bytes("VmRSS"), time.perf_counter()
 
-    def digesting_build(*arguments: Any, **options: Any) -> Any:
-        chunks, optimizer, *_ = built = build(*arguments, **options)
-        if notes:
-            adams = [wrapper.optimizer for wrapper in getattr(optimizer, "chained_optimizers", [optimizer])]
-            owners = [of_the_model(chunk, training.get_args().fp8_recipe) for chunk in chunks]
-            owners += map(of_the_optimizer, filter(None, adams))
-            digests = {f"{i}: {name}": digest(tensor) for i, owner in enumerate(owners) for name, tensor in owner}
-            fp8 = sum(weight.numel() for chunk in chunks for weight in chunk.parameters() if is_quantized(weight))
-            NOTES.write_text(json.dumps(notes | {"fp8_elements": fp8, "digests": digests}))
-        return built
+    def phase_ended(self, phase: str, result: Result) -> None:
+        if phase == "load":
+            torch.cuda.synchronize()
+            seconds = time.perf_counter() - self._started
+            self._notes = {"seconds": seconds, "host_bytes": resident_bytes("VmHWM") - self._host_bytes}
 
-    training.load_checkpoint, training.setup_model_and_optimizer = timed_load, digesting_build
-
-
-after_import(TRAINING, attach)
+    def built(self, model: Model) -> None:
+        if not self._notes:
+            return
+        adams = [wrapper.optimizer for wrapper in getattr(model.optimizer, "chained_optimizers", [model.optimizer])]
+        owners = [of_the_model(chunk, self._training.get_args().fp8_recipe) for chunk in model.chunks]
+        owners += map(of_the_optimizer, filter(None, adams))
+        digests = {f"{i}: {name}": digest(tensor) for i, owner in enumerate(owners) for name, tensor in owner}
+        fp8 = sum(weight.numel() for chunk in model.chunks for weight in chunk.parameters() if is_quantized(weight))
+        notes = self._notes | {"fp8_elements": fp8, "digests": digests}
+        (self.folder / f"loaded-{os.environ['RANK']}.json").write_text(json.dumps(notes))

@@ -1,10 +1,8 @@
-"""One rank: Megatron's entry script, with torch's own peak and the GPU's clock read after each load and step."""
+"""A listener that reads torch's own peak and the GPU's clock after each load and step."""
 
-import functools
 import json
 import os
 import sys
-from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -12,11 +10,7 @@ from typing import Any
 
 import torch
 
-from reftrain.probe.hooks import after_import
-from reftrain.subjects.megatron import repairs
-from reftrain.subjects.megatron.cache import cache_folder
-from reftrain.subjects.megatron.probing import TRAINING
-from reftrain.subjects.megatron.rank import die_with_parent, execute_entry
+from reftrain.subjects.megatron.hooks import Listener, Result
 
 _APEX_EXTENSION = "fused_weight_gradient_mlp_cuda"
 
@@ -32,31 +26,23 @@ def _stand_in_for_apex() -> None:
         vars(module)["wgrad_gemm_accum_fp32"] = add_weight_gradient
 
 
-def main(folder: str, entry: str, *flags: str) -> None:
-    phases: list[dict[str, Any]] = []
+class Observer(Listener):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self._phases: list[dict[str, Any]] = []
+        _stand_in_for_apex()
 
-    def watched(function: Callable[..., Any], name: str, *arguments: Any, **options: Any) -> Any:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    def phase_started(self, phase: str) -> None:
+        self._start, self._end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda.reset_peak_memory_stats()
-        start.record()
-        result = function(*arguments, **options)
-        end.record()
-        end.synchronize()
-        phase = {"name": name, "peak_bytes": torch.cuda.max_memory_allocated(), "ms": start.elapsed_time(end)}
-        phases.append(phase | ({"loss": float(result[0]["lm loss"])} if name == "step" and result[0] else {}))
-        Path(folder, f"rank{os.environ['RANK']}.json").write_text(json.dumps(phases))
-        return result
+        self._start.record()
 
-    def attach(training: Any) -> None:
-        training.load_checkpoint = functools.partial(watched, training.load_checkpoint, "load")
-        training.train_step = functools.partial(watched, training.train_step, "step")
-
-    die_with_parent()
-    _stand_in_for_apex()
-    repairs.install(cache_folder())
-    after_import(TRAINING, attach)
-    execute_entry(entry, flags)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    def phase_ended(self, phase: str, result: Result) -> None:
+        if phase not in ("load", "step"):
+            return
+        self._end.record()
+        self._end.synchronize()
+        figures = {"peak_bytes": torch.cuda.max_memory_allocated(), "ms": self._start.elapsed_time(self._end)}
+        loss = result.loss if phase == "step" else None
+        self._phases.append({"name": phase, **figures, **({} if loss is None else {"loss": loss})})
+        (self.folder / f"rank{os.environ['RANK']}.json").write_text(json.dumps(self._phases))

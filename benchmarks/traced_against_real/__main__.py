@@ -10,7 +10,6 @@ import argparse
 import json
 import tempfile
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import closing
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -26,7 +25,7 @@ from reftrain.subjects.megatron.launch import launch_from_arguments
 from reftrain.subjects.megatron.sources import Source, megatron_source, python_path, transformer_engine_source
 from reftrain.subjects.megatron.trace.job import TracedJob, read_job
 from reftrain.subjects.megatron.trace.orders import STEPS
-from reftrain.subjects.megatron.trace.runs import Trace, Tracing
+from reftrain.subjects.megatron.trace.runs import Tracing
 
 TOLERANCE = 0.05
 FIGURES = [("scratch", "step"), ("resumed", "load"), ("resumed", "step")]
@@ -60,10 +59,9 @@ def traced_peaks(name: str, checkout: str, engine: str) -> dict[tuple[str, str],
     folders = python_path(megatron, transformer_engine_source(engine, megatron, print), print)
     traces = []
     for stage in range(job.stages):
-        scratch = Trace("scratch", job.orders(stage, gathers=job.gathers, resumed=False), job.environment)
-        resumed = job.orders(stage, gathers=job.gathers, resumed=True)
-        traces += [scratch, Trace("resumed", resumed, job.environment, saver=scratch)]
-    with closing(Tracing(folders, "h100", {})) as tracing, showing_progress(name, len(traces)) as show:
+        scratch = job.trace("scratch", stage, gathers=job.gathers)
+        traces += [scratch, job.trace("resumed", stage, gathers=job.gathers, saver=scratch)]
+    with Tracing(folders, "h100", {}) as tracing, showing_progress(name, len(traces)) as show:
         outcomes = tracing.run(traces, show)
     peaks: dict[tuple[str, str], int] = {}
     for trace, outcome in zip(traces, outcomes, strict=True):

@@ -12,8 +12,7 @@ from pathlib import Path
 from reftrain import __version__
 from reftrain.config import catalog
 from reftrain.config.arms import FOUR_ARMS
-from reftrain.errors import InputError, ReftrainError, RunError
-from reftrain.runner.full_disk import reporting_a_full_disk
+from reftrain.errors import InputError, ReftrainError, RunError, reporting_a_full_disk
 from reftrain.runner.platforms import refuse_windows
 from reftrain.runner.settings import TIERS, add_options
 

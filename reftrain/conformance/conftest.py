@@ -16,7 +16,7 @@ from reftrain.subjects.reference.subject import Reference
 
 
 def pytest_make_collect_report(collector: pytest.Collector) -> None:
-    """The ranks' server imports torch while pytest does. It inherits pytest's capture, which is on only for files."""
+    """The ranks' server imports torch while pytest does."""
     config = collector.config
     if isinstance(collector, pytest.File) and not (settings_of(config).megatron or config.option.collectonly):
         start_server()

@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 from reftrain.errors import InputError, RunError
-from reftrain.runner.ranks import report_progress
 from reftrain.runner.runs import make_once
+from reftrain.runner.supervisor import report_progress
 from reftrain.subjects.reference.subject import Reference
 
 # It is given the device's name, and must be picklable. `pytest -rP` shows the text that it returns.

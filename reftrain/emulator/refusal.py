@@ -1,12 +1,9 @@
 """How the emulator says that it cannot do something."""
 
-import os
-import sys
-import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from reftrain.errors import RunError
+from reftrain.errors import RunError, stop_process
 
 _stops_process = False
 
@@ -19,7 +16,6 @@ class NotEmulatedError(RunError):
 
 
 def stop_process_on_refusal() -> None:
-    """Libraries catch exceptions and take another road, which would then be judged as if a GPU had taken it."""
     global _stops_process
     _stops_process = True
 
@@ -28,12 +24,7 @@ def refuse(what: str) -> NoReturn:
     error = NotEmulatedError(what)
     if not _stops_process:
         raise error
-    try:
-        sys.stdout.flush()
-        traceback.print_stack(sys._getframe(1))
-        print(error, file=sys.stderr, flush=True)
-    finally:
-        os._exit(error.exit_status)
+    stop_process(str(error))
 
 
 def refuse_unless(condition: object, what: str) -> None:

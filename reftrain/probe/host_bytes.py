@@ -33,11 +33,6 @@ def freeze_imports() -> None:
     gc.freeze()
 
 
-def unfreeze_imports() -> None:
-    gc.unfreeze()
-    _frozen.clear()
-
-
 def _of_kinds(things: Sequence[object], kinds: Set[type]) -> list[object]:
     """There are a million things, so the loop is left to C."""
     return list(compress(things, map(kinds.__contains__, map(type, things))))

@@ -19,6 +19,7 @@ from reftrain.probe.adapter import Recipe, WeightFormat
 from reftrain.probe.digest import Rows, Shard
 from reftrain.record.model import Part
 from reftrain.subjects.megatron.fp8_tensors import is_quantized, parts_of
+from reftrain.subjects.megatron.hooks import Model
 from reftrain.subjects.megatron.names import Named, named_tensors
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -50,10 +51,9 @@ class MegatronAdapter:
             for part in parts:
                 self.absent.setdefault(part, f"the probe cannot read {what}: {error!r}")
 
-    def found(self, built: Any) -> None:
-        """`built` is what Megatron's builder returns."""
+    def found(self, model: Model) -> None:
         with self.reading("the model and the optimizer", "states", "reads", "gradients", "features"):
-            self.chunks, optimizer, self._scheduler = built[:3]
+            self.chunks, optimizer, self._scheduler = model.chunks, model.optimizer, model.scheduler
             wrappers = getattr(optimizer, "chained_optimizers", [optimizer])
             self._optimizers = [wrapper for wrapper in wrappers if wrapper.optimizer]
             for named in named_tensors(self.chunks):

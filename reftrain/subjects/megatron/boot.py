@@ -1,14 +1,11 @@
-"""What the ranks run. It is copied next to a copy of the package, so other machines need nothing of ours installed.
+"""What ranks on real GPUs run. It is copied next to a copy of the package, so other machines need none installed.
 
 Every process that Megatron spawns imports this file again, so it does nothing when it is imported.
 """
 
+import pickle
 import sys
+from pathlib import Path
 
 if __name__ == "__main__":
-    from reftrain.subjects.megatron import rank
-
-    if sys.argv[1] == "--emulate":
-        rank.serve_emulated(*sys.argv[2:])
-    else:
-        rank.run_natively(*sys.argv[1:])
+    pickle.loads(Path(sys.argv[1]).read_bytes())()

@@ -2,12 +2,13 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
 import tempfile
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,25 +38,6 @@ def cache_folder() -> Path:
     return Path(os.environ.get("REFTRAIN_CACHE") or platformdirs.user_cache_path("reftrain")).expanduser().absolute()
 
 
-def emulated_environment(folders: Sequence[Path], exported: Mapping[str, str]) -> dict[str, str]:
-    return environment_with(folders, exported, cache_folder()) | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-
-
-def environment_with(folders: Sequence[Path], exported: Mapping[str, str], cache: Path) -> dict[str, str]:
-    """What a rank needs beside the user's own environment, to find these packages first.
-
-    Nothing is written into Megatron's folder, so its bytecode is kept in `cache`.
-    """
-    paths = [*map(str, folders), exported.get("PYTHONPATH"), os.environ.get("PYTHONPATH")]
-    return {
-        **exported,
-        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-        "PYTHONUNBUFFERED": "1",
-        "PYTHONDONTWRITEBYTECODE": "",
-        "PYTHONPYCACHEPREFIX": str(cache / "bytecode"),
-    }
-
-
 def cached(name: str, fill: Callable[[Path], object]) -> Path:
     """The cache's folder of that name. If it is missing, one process fills it while the others wait."""
     # Wheels hold compiled modules, and machines of several kinds may share a home folder.
@@ -64,6 +46,8 @@ def cached(name: str, fill: Callable[[Path], object]) -> Path:
         return folder
     make_folder(folder.parent, "the cache (REFTRAIN_CACHE moves it)")
     with FileLock(f"{folder}.lock"):
+        for killed in folder.parent.glob(f"{name}.partial-*"):
+            shutil.rmtree(killed, ignore_errors=True)
         if not folder.is_dir():
             with tempfile.TemporaryDirectory(prefix=f"{name}.partial-", dir=folder.parent) as scratch:
                 partial = Path(scratch, name)

@@ -32,6 +32,7 @@ from reftrain.probe.oracle import (
 from reftrain.probe.recorder import Probe
 from reftrain.subjects.megatron.adapter import MegatronAdapter
 from reftrain.subjects.megatron.checkpoints.tensors import IN_A_LAYER, OUTSIDE_LAYERS
+from reftrain.subjects.megatron.hooks import Model
 
 _PLAIN_NAMES = {theirs: ours for ours, theirs in OUTSIDE_LAYERS.items()} | {
     theirs: ours for ours, spellings in IN_A_LAYER.items() for theirs in spellings
@@ -70,10 +71,9 @@ class Oracle:
         self._watching = False
         self._validated = 0
 
-    def attach(self, built: Any) -> None:
-        """`built` is what Megatron's builder returns."""
+    def attach(self, model: Model) -> None:
         with self._adapter.reading("the model and the optimizer", "oracle"):
-            (chunk,), optimizer = built[:2]
+            (chunk,), optimizer = model.chunks, model.optimizer
             chunk.register_forward_pre_hook(partial(self._aside, "the tokens", self._note_tokens), with_kwargs=True)
             optimizer.step = self._before(optimizer.step, "the reduced gradients", self._note_gradients)
             for name, named in self._adapter.parameters.items():

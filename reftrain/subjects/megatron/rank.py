@@ -1,123 +1,136 @@
-"""One rank of Megatron: its own entry script, unchanged, under the probe."""
+"""One rank of Megatron, for the suite or for a trace: its own entry script, unchanged, with listeners.
 
-import atexit
-import faulthandler
-import json
+Orders are made outside the ranks, so importing this imports no torch.
+"""
+
+import getpass
 import os
-import signal
+import pkgutil
+import runpy
 import sys
-import threading
-import time
-import traceback
-from collections.abc import Sequence
-from contextlib import ExitStack
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
-import torch
-
-from reftrain import emulator, load_fix
+from reftrain import load_fix
+from reftrain.config.spec import Spec
 from reftrain.probe.hooks import after_import
-from reftrain.probe.host_bytes import freeze_imports
-from reftrain.probe.meter import Meter
-from reftrain.probe.recorder import meter_for
-from reftrain.runner.fork_server import serve
-from reftrain.subjects.megatron import repairs
-from reftrain.subjects.megatron.orders import Orders
-from reftrain.subjects.megatron.probing import TRAINING, Probing
+from reftrain.runner import guard
+from reftrain.subjects.megatron import hooks, repairs
 
-_WORKSPACE_MODULES = ("transformer_engine.pytorch.module.base", "transformer_engine.pytorch.cpp_extensions.gemm")
-_WORKSPACE_BYTES = 1024
-
-
-def run_natively(cache: str, *arguments: str) -> None:
-    repairs.install(Path(cache))
-    _run(*arguments, emulated=False)
+PROBED = "probed.json"  # the probe's part of the record, in the run's folder
+# The variables that move the libraries' caches, and where those are otherwise.
+LIBRARY_CACHES = {
+    "TRITON_CACHE_DIR": "~/.triton",
+    "TORCHINDUCTOR_CACHE_DIR": "~/.cache",
+    "TORCH_EXTENSIONS_DIR": "~/.cache/torch_extensions",
+    "HF_HOME": "~/.cache/huggingface",
+    "XDG_CACHE_HOME": "~/.cache",
+}
 
 
-def import_for_forking(cache: Path) -> None:
-    """Importing takes longer than a small run, so it is done once, after the emulator is installed."""
+@dataclass(frozen=True)
+class InRank:
+    """Stands for a function or a class whose module imports torch. `name` is "module:function"."""
+
+    name: str
+    arguments: tuple[Any, ...] = ()
+
+    def __call__(self, *first: object) -> Any:
+        return pkgutil.resolve_name(self.name)(*first, *self.arguments)
+
+
+@dataclass(frozen=True)
+class Orders:
+    entry: str
+    flags: Sequence[str]
+    listeners: Sequence[Callable[[Path], hooks.Listener]]  # each is called with the run's folder
+    load_fix: bool = False
+
+
+@dataclass(frozen=True)
+class ProbeSettings:
+    first_step: int
+    recipe: str | None
+    emulated: bool
+    watches_host: bool
+    oracle_spec: Spec | None = None  # if the oracle is to repeat this run
+
+
+def observer_in(file: Path, folder: Path) -> hooks.Listener:
+    listener: hooks.Listener = runpy.run_path(str(file))["Observer"](folder)
+    return listener
+
+
+def _own_caches(cache: Path) -> list[Path]:
+    return [cache / name for name in ("bytecode", "dataset-helpers", "libraries")]
+
+
+def prepare_server(root: Path, cache: Path, preparations: Sequence[Callable[[], object]]) -> None:
+    """In the fork server, whose ranks' folders are under `root`. A fork may write even as it is imported."""
+    guard.install(root / f"imports-{os.getpid()}", [root, *_own_caches(cache)])
+    guard.restrict()
+    repairs.install(cache)
+    for prepare in preparations:
+        prepare()
+
+
+def import_megatron() -> None:
+    """Importing takes longer than a small run, so the server does it once, after it has installed the emulator."""
+    from reftrain.probe.host_bytes import freeze_imports
+
     # Megatron would import it for tokenizers that an emulated run never uses, which takes seconds in every rank.
     sys.modules["transformers"] = None  # type: ignore[assignment]
-    repairs.install(cache)
     repairs.fork_checkpoint_workers()
     import_module("transformer_engine.pytorch")
-    import_module(TRAINING)
+    import_module(hooks.TRAINING)
     repairs.read_help_texts_once()
     freeze_imports()
 
 
-def serve_emulated(cache: str) -> None:
-    """Every rank is forked from here."""
-
-    def prepare() -> None:
-        emulator.install()
-        import_for_forking(Path(cache))
-        _shrink_workspaces()
-
-    arguments = serve(prepare)
-    status = 0
-    try:
-        _run(*arguments, emulated=True)
-    except BaseException:
-        traceback.print_exc()
-        status = 1
-    # Tearing the interpreter down takes a second, and Triton then buries the log's end under warnings.
-    atexit._run_exitfuncs()
-    os._exit(status)
+def run_emulated(orders: Orders, folder: Path, cache: Path) -> None:
+    guard.install(folder, _own_caches(cache))
+    guard.restrict()
+    _run(orders, folder)
 
 
-def _shrink_workspaces() -> None:
-    """cuBLAS's take 160 MiB whatever the model's size, which would bury a tiny model's load under its steps."""
-    for name in _WORKSPACE_MODULES:
-        module = sys.modules.get(name)
-        if hasattr(module, "get_cublas_workspace_size_bytes"):
-            vars(module)["get_cublas_workspace_size_bytes"] = lambda: _WORKSPACE_BYTES
+def run_natively(orders: Orders, folder: Path, cache: Path) -> None:
+    """The kernel is not asked to restrict it, which would also keep ranks from mapping each other's memory."""
+    with suppress(KeyError, OSError):  # a container need not have a name for its user
+        # This is torch's default, which would move with the guard's TMPDIR.
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/torchinductor_{getpass.getuser()}")
+    places = [os.environ.get(name) or default for name, default in LIBRARY_CACHES.items()]
+    guard.install(folder, [*_own_caches(cache), *(Path(place).expanduser() for place in places)])
+    repairs.install(cache)
+    _run(orders, folder)
 
 
-def die_with_parent() -> None:
-    def watch(parent: int) -> None:
-        while os.getppid() == parent:
-            time.sleep(1)
-        os._exit(1)
-
-    threading.Thread(target=watch, args=[os.getppid()], daemon=True).start()
-
-
-def _execute(file: str, **names: object) -> None:
-    """Not with runpy, after which every process that Megatron spawns would import the file again."""
-    exec(compile(Path(file).read_bytes(), file, "exec"), {"__name__": "__main__", "__file__": file, **names})
-
-
-def execute_entry(entry: str, flags: Sequence[str]) -> None:
-    sys.argv = [entry, *flags]
-    sys.path.insert(0, os.path.dirname(entry))
-    _execute(entry)
-
-
-def _run(orders_text: str, entry: str, *flags: str, emulated: bool) -> None:
-    faulthandler.enable()
-    faulthandler.register(signal.SIGTERM, chain=True)  # a run that is stopped leaves its stacks in its log
-    die_with_parent()
-    orders = Orders(**json.loads(orders_text))
+def _run(orders: Orders, folder: Path) -> None:
     if orders.load_fix:
         load_fix.install()
-    if orders.observer:
-        _execute(orders.observer, FOLDER=Path(orders.folder))
-    with ExitStack() as meters:
+    listeners = [make(folder) for make in orders.listeners]
+    after_import(hooks.TRAINING, partial(hooks.attach, listeners))
+    try:
+        _execute_entry(orders.entry, orders.flags)
+    except BaseException as error:
+        if not any(listener.handles(error) for listener in listeners):
+            raise
+    else:
+        for listener in listeners:
+            listener.finished()
 
-        def open_meter() -> Meter:
-            if emulated:
-                return emulator.meter()
-            # Megatron 0.14 calls NVML without a device, and crashes if anyone has loaded its Python binding.
-            device_type = "cuda" if torch.cuda.is_available() else "cpu"
-            return meters.enter_context(meter_for(device_type, history=True, asks_nvml=False))
 
-        probing = Probing(orders, open_meter)
-        after_import(TRAINING, probing.attach)
-        try:
-            execute_entry(entry, flags)
-        except SystemExit as stop:  # which is how Megatron ends at --exit-interval
-            if stop.code:
-                raise
-        probing.finish()
+def _execute_entry(entry: str, flags: Sequence[str]) -> None:
+    """Not with runpy, after which every process that Megatron spawns would import the file again."""
+    sys.argv = [entry, *flags]
+    sys.path.insert(0, os.path.dirname(entry))
+    try:
+        exec(compile(Path(entry).read_bytes(), entry, "exec"), {"__name__": "__main__", "__file__": entry})
+    except SystemExit as stop:  # which is how Megatron ends at --exit-interval
+        if stop.code:
+            raise

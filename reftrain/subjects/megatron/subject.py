@@ -1,13 +1,11 @@
 """Megatron's runs, on real GPUs or emulated."""
 
-import json
 import os
 import shlex
 import shutil
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, replace
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -26,26 +24,28 @@ from reftrain.config.spec import Spec
 from reftrain.errors import InputError, RunError
 from reftrain.record.model import PROBED_PARTS, Record
 from reftrain.record.stored import read_record, write_record
-from reftrain.runner.commands import Start, local_ranks, run_processes, start_command
-from reftrain.runner.fork_server import ForkServer
 from reftrain.runner.leases import lease, visible_gpus
+from reftrain.runner.ranks import local_ranks
 from reftrain.runner.runs import Runs, Subject
 from reftrain.runner.settings import Settings, Tier, split_words
-from reftrain.subjects.megatron.cache import cache_folder, emulated_environment, environment_with
+from reftrain.runner.supervisor import LAUNCHER, Start, Supervisor, start_command
+from reftrain.subjects.megatron.cache import cache_folder
 from reftrain.subjects.megatron.cases import ASYNCHRONOUS, STEPS, UNFUSED, cases_of, checks_of
+from reftrain.subjects.megatron.hooks import Listener
 from reftrain.subjects.megatron.job import Hardware, MegatronJob
 from reftrain.subjects.megatron.logs.folder import read_files
 from reftrain.subjects.megatron.logs.stdout import read_log
-from reftrain.subjects.megatron.orders import PROBED, Orders
+from reftrain.subjects.megatron.rank import PROBED, InRank, Orders, ProbeSettings, observer_in
 from reftrain.subjects.megatron.records import with_expectations
 from reftrain.subjects.megatron.releases import release_of, series
 from reftrain.subjects.megatron.sources import OUR_ENTRY_SCRIPT, megatron_source, python_path, transformer_engine_source
+from reftrain.subjects.megatron.start import BOOT, Emulation, environment_with, native_command
 from reftrain.trainer.checkpoint.folders import iteration_folder
 from reftrain.trainer.data.corpus import builtin_corpus, write_corpus
 
 STOCK = Path(__file__).with_name("stock.toml")
+_PROBING = "reftrain.subjects.megatron.probing"
 _PACKAGE = Path(reftrain.__file__).parent
-_BOOT = Path(__file__).with_name("boot.py")
 
 
 def _say(message: str) -> None:
@@ -74,8 +74,8 @@ class Megatron(Subject):
     """The cpu tier is emulated. Making one fetches what it needs, and refuses whatever can be refused before a run."""
 
     def __init__(self, root: Path, tier: Tier, settings: Settings, observer: Path | None = None) -> None:
-        """`observer` is a Python file that every rank runs first. It finds the run's folder in `FOLDER`."""
-        self._observer = str(observer) if observer else None
+        """`observer` is a Python file with a listener named `Observer`, which comes between Megatron and the probe."""
+        self._observers = [partial(observer_in, observer)] if observer else []
         self.tier, self.runs = tier, Runs(root, with_expectations)
         self._settings, self._emulated = settings, tier == "cpu"
         self._launcher = split_words(settings.launcher or "", "launcher")
@@ -148,21 +148,21 @@ class Megatron(Subject):
         folder = record.parent
         logs = folder / "logs"
         logs.mkdir(exist_ok=True)
-        orders = Orders(
-            str(folder), case.start, self.job.recipe, self._settings.load_fix, case.watches_host, self._observer
-        )
-        if case.with_oracle and not self._why_no_oracle(case):
-            orders = replace(orders, oracle_spec=asdict(self._oracle_spec(case)))
+        oracle_spec = self._oracle_spec(case) if case.with_oracle and not self._why_no_oracle(case) else None
+        probe = ProbeSettings(case.start, self.job.recipe, self._emulated, case.watches_host, oracle_spec)
         entry = self._shared / "entry.py" if self._entry == OUR_ENTRY_SCRIPT else self._entry
-        arguments = [json.dumps(asdict(orders)), str(entry), *self.job.flags(case, self._places(case, folder))]
-        with self._starting(case, arguments, folder) as (start, environments):
-            try:
-                run_processes(start, environments, logs, self._settings.timeout or (120 if self._emulated else 900))
-            except RunError as error:
-                # A launcher's own last words seldom give the cause.
-                endings = (read_log(log).logged for log in sorted(logs.glob("*.log")))
-                causes = dict.fromkeys(ending.crash for ending in endings if ending and ending.crash)
-                raise RunError("\n".join([*causes, str(error)])) from None
+        flags = self.job.flags(case, self._places(case, folder))
+        (folder / "command").write_text(shlex.join([str(entry), *flags]) + "\n")
+        listeners: list[Callable[[Path], Listener]] = [*self._observers, InRank(f"{_PROBING}:Probing", (probe,))]
+        try:
+            self._run(Orders(str(entry), flags, listeners, self._settings.load_fix), self.job.ranks(case), folder, logs)
+        except RunError as error:
+            if not self._launcher:
+                raise
+            # A launcher's own last words seldom give the cause.
+            endings = (read_log(log).logged for log in sorted(logs.glob("*.log")))
+            causes = dict.fromkeys(ending.crash for ending in endings if ending and ending.crash)
+            raise RunError("\n".join([*causes, str(error)])) from None
         # The last checkpoint is of no use, and may be very large.
         shutil.rmtree(iteration_folder(self.checkpoints(case.name), STEPS), ignore_errors=True)
         write_record(self._record_of(case, folder), record)
@@ -183,44 +183,40 @@ class Megatron(Subject):
         folder = self.runs.root / "shared"
         self.runs.root.mkdir(parents=True, exist_ok=True)
         with FileLock(self.runs.root / "shared.lock"):
-            if not (folder / _BOOT.name).exists():
+            if not (folder / BOOT.name).exists():
                 shutil.copytree(_PACKAGE, folder / "reftrain", dirs_exist_ok=True)
                 corpus = builtin_corpus(vocabulary=255, mean_length=64, seed=1)
                 write_corpus(str(folder / "corpus"), map(corpus.document, range(len(corpus.lengths))), 255)
                 shutil.copy(OUR_ENTRY_SCRIPT, folder / "entry.py")
-                shutil.copy(_BOOT, folder)
+                shutil.copy(BOOT, folder)
         return folder
 
-    @property
-    def _cache(self) -> Path:
-        """A launcher's ranks may be on machines that do not see the user's cache."""
-        return self._shared / "cache" if self._launcher else cache_folder()
-
     @cached_property
-    def _environment(self) -> dict[str, str]:
-        if not self._emulated:
-            return environment_with(self._folders, self.job.environment, self._cache)
-        return emulated_environment(self._folders, self.job.environment) | {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+    def _emulation(self) -> Emulation:
+        exported = {**self.job.environment, "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+        return Emulation(self.runs.root, self._folders, exported, [InRank(f"{_PROBING}:prepare_emulation")])
 
-    @cached_property
-    def _server(self) -> ForkServer:
-        command = [sys.executable, str(self._shared / _BOOT.name), "--emulate", str(cache_folder())]
-        return ForkServer(command, os.environ | self._environment, self.runs.root / f"imports-{os.getpid()}.log")
-
-    @contextmanager
-    def _starting(
-        self, case: Case, arguments: list[str], folder: Path
-    ) -> Iterator[tuple[Start, dict[str, dict[str, str]]]]:
-        """How to start a process, and each process's environment."""
-        ranks = self.job.ranks(case)
+    def _starter(self, orders: Orders, ranks: int, folder: Path, logs: Path) -> tuple[Start, dict[str, str]]:
+        """How to start a process, and what to add to its environment."""
+        if self._emulated:
+            return self._emulation.starter(orders, folder, logs), self._emulation.environment
         launcher = [word.replace("{ranks}", str(ranks)) for word in self._launcher]
-        command = [*(launcher or [sys.executable]), str(self._shared / _BOOT.name), str(self._cache), *arguments]
-        (folder / "command").write_text(shlex.join(arguments[1:] if self._emulated else command) + "\n")
-        start = partial(self._server.start, arguments) if self._emulated else partial(start_command, command)
+        # A launcher's ranks may be on machines that do not see the user's cache.
+        cache = self._shared / "cache" if launcher else cache_folder()
+        command = native_command(orders, folder, logs, cache, launcher, self._shared / BOOT.name)
+        return partial(start_command, command), environment_with(self._folders, self.job.environment, cache)
+
+    def _run(self, orders: Orders, ranks: int, folder: Path, logs: Path) -> None:
+        start, environment = self._starter(orders, ranks, folder, logs)
         gpus = () if self._emulated else visible_gpus()
-        with lease(gpus, ranks, self._settings.runs_per_gpu or 1) as leased, local_ranks(ranks, len(gpus)) as local:
-            processes = {"the launcher": dict(os.environ)} if launcher else local
-            yield start, {name: own | self._environment | leased for name, own in processes.items()}
+        with (
+            lease(gpus, ranks, self._settings.runs_per_gpu or 1) as leased,
+            local_ranks(ranks, len(gpus)) as local,
+            Supervisor(logs, self._settings.timeout or (120 if self._emulated else 900)) as supervisor,
+        ):
+            processes = {LAUNCHER: dict(os.environ)} if self._launcher else local
+            supervisor.start(start, {name: own | environment | leased for name, own in processes.items()})
+            supervisor.wait()
 
     def _record_of(self, case: Case, folder: Path) -> Record:
         """The logs' parts, and the probe's if it left any."""

@@ -3,12 +3,11 @@
 Nothing here may ask CUDA anything, not even whether there is a GPU: a forked rank could then no longer use it.
 """
 
-import atexit
 import os
 from importlib import import_module
 from importlib.util import find_spec
 
-from reftrain.probe.host_bytes import freeze_imports, unfreeze_imports
+from reftrain.probe.host_bytes import freeze_imports
 
 _NVIDIA_DRIVER = "/dev/nvidiactl"
 
@@ -28,4 +27,3 @@ for name in ("reftrain.subjects.reference.rank", "reftrain.subjects.reference.st
 if os.path.exists(_NVIDIA_DRIVER):
     _prepare_for_gpus()
 freeze_imports()
-atexit.register(unfreeze_imports)  # or Triton's bindings would report themselves as leaked

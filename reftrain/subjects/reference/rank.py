@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from reftrain.config.terms import PhaseName
 from reftrain.record.stored import write_record
-from reftrain.runner.ranks import report_progress
+from reftrain.runner.supervisor import report_progress
 from reftrain.subjects.reference.adapter import Probing, measuring
 from reftrain.subjects.reference.auditor import Auditor
 from reftrain.subjects.reference.capacity import reporting_no_memory

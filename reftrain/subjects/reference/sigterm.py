@@ -9,11 +9,11 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any, TextIO
 
 from reftrain.config.terms import PhaseName
 from reftrain.errors import ReftrainError, RunError
+from reftrain.runner.supervisor import Process
 from reftrain.trainer.events import Listener
 
 if TYPE_CHECKING:
@@ -82,9 +82,9 @@ class SaveOnSigterm(Listener):
 
 
 @contextmanager
-def relaying_sigterm(*, saves: bool) -> Iterator[list[BaseProcess]]:
+def relaying_sigterm(*, saves: bool) -> Iterator[list[Process]]:
     """In the ranks' parent. The signal is passed on to the processes that the caller puts in the list."""
-    ranks: list[BaseProcess] = []
+    ranks: list[Process] = []
     received = False
     why = "before the first step" if saves else "and there is no --save folder"
     terminated = TerminatedError(f"stopped by SIGTERM {why}, so nothing was saved")
@@ -95,15 +95,15 @@ def relaying_sigterm(*, saves: bool) -> Iterator[list[BaseProcess]]:
         if not ranks:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             raise terminated
-        for pid in filter(None, (rank.pid for rank in ranks)):
+        for rank in ranks:
             with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGTERM)
+                os.kill(rank.pid, signal.SIGTERM)
 
     previous = signal.signal(signal.SIGTERM, relay)
     try:
         yield ranks
     except RunError:
-        if any(rank.exitcode == -signal.SIGTERM for rank in ranks):
+        if any(rank.poll() == -signal.SIGTERM for rank in ranks):
             raise terminated from None
         raise
     finally:

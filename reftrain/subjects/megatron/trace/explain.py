@@ -3,7 +3,6 @@
 import shlex
 import sys
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -26,8 +25,8 @@ from reftrain.subjects.megatron.sources import (
 from reftrain.subjects.megatron.trace import verdict
 from reftrain.subjects.megatron.trace.job import TracedJob, read_job
 from reftrain.subjects.megatron.trace.known_bugs import warnings_for
-from reftrain.subjects.megatron.trace.orders import Failure, Orders, Outcome
-from reftrain.subjects.megatron.trace.runs import Trace, Tracing
+from reftrain.subjects.megatron.trace.orders import Failure, Outcome, Trace
+from reftrain.subjects.megatron.trace.runs import Tracing
 
 _FIXED_LOAD = "load-fix"
 _FOR_BLACKWELL = ("mxfp8", "nvfp4")
@@ -57,12 +56,12 @@ def explain_by_tracing(launch: Launch, arguments: Sequence[str], question: Quest
     job = read_job(launch, arguments, megatron)
     gpu = question.gpu or ("gb200" if job.recipe in _FOR_BLACKWELL else "h100")
     question = replace(question, gpu=gpu, load_fix=question.load_fix or launch.applies_load_fix)
-    with closing(Tracing(_folders_for(job, megatron, engine), gpu, job.environment)) as tracing:
+    with Tracing(_folders_for(job, megatron, engine), gpu, job.environment) as tracing:
         job = _accepted(job, tracing, megatron, is_from_a_log=launch.is_from_a_log)
         warnings = [*job.cautions, *warnings_for(job, megatron.version)]
         traces, found = _trace_all(job, question, tracing)
         refusal = found[_name(job, "scratch")][0].failure
-        advice = job.advised_by(refusal.message) if refusal and refusal.phase == "build" else []
+        advice = job.advised_by(refusal.message) if refusal and refusal.phase in ("parser", "build") else []
         if refusal and advice:
             warnings.append(f"This is the job with {shlex.join(advice)}. As given, it is refused: {refusal.message}")
             job = job.with_flags(advice)
@@ -70,7 +69,7 @@ def explain_by_tracing(launch: Launch, arguments: Sequence[str], question: Quest
     own = _name(job, "scratch")
     for trace, outcome in zip(traces[own], found[own], strict=True):
         if outcome.failure and not outcome.footprint:
-            raise _error_for(outcome.failure, megatron, tracing.folder(trace) / "log")
+            raise _error_for(outcome.failure, megatron, tracing.log(trace))
     return _answer(job, question, found, f"{megatron} with {engine}", warnings)
 
 
@@ -84,19 +83,20 @@ def _trace_all(
     return traces, {name: [next(outcomes) for _ in stages] for name, stages in traces.items()}
 
 
-def _first_stage(job: TracedJob, tracing: Tracing, orders: Orders) -> tuple[Outcome, Path]:
-    trace = Trace("Megatron's import and its checks", orders, job.environment)
+def _first_look(tracing: Tracing, trace: Trace) -> tuple[Outcome, Path]:
     with showing_progress("first look", 1) as show:
-        return tracing.run([trace], show)[0], tracing.folder(trace) / "log"
+        return tracing.run([trace], show)[0], tracing.log(trace)
 
 
 def _accepted(job: TracedJob, tracing: Tracing, megatron: Source, *, is_from_a_log: bool) -> TracedJob:
     """Asks Megatron first, so that one error names everything that the user has to supply."""
-    parsed, log = _first_stage(job, tracing, job.parse_orders())
-    if parsed.failure and job.entry != entry_script(megatron):
+    parsed, log = _first_look(tracing, job.parsing())
+    if parsed.failure and parsed.failure.phase == "build" and job.entry != entry_script(megatron):
         job = job.with_stock_entry(megatron, f"{job.entry.name} does not start here ({parsed.failure.message})")
-        parsed, log = _first_stage(job, tracing, job.parse_orders())
+        parsed, log = _first_look(tracing, job.parsing())
     if parsed.failure and not job.missing:
+        if parsed.failure.phase != "build":
+            raise _error_for(parsed.failure, megatron, log)
         raise RunError(f"{job.entry} does not start: {parsed.failure.message}\nThe log is {log}")
     unknown = ", ".join(parsed.unrecognized)
     names = [flag.split()[0].removeprefix("--") for flag in parsed.unrecognized]
@@ -112,8 +112,7 @@ def _accepted(job: TracedJob, tracing: Tracing, megatron: Source, *, is_from_a_l
             f"Or, if they change no memory, leave them out with\n  {shlex.join(without(*names))}"
         )
     if problems and not job.missing:
-        orders = replace(job.orders(0, gathers=job.gathers, resumed=False), until="build")
-        refusal = _first_stage(job, tracing, orders)[0].failure
+        refusal = _first_look(tracing, job.trace("Megatron's checks", 0, gathers=job.gathers, until="build"))[0].failure
         problems += [f"Without them, it refuses the job: {refusal.message}"] if refusal else []
     if problems:
         raise InputError("\n".join([*problems, *job.cautions]))
@@ -123,7 +122,7 @@ def _accepted(job: TracedJob, tracing: Tracing, megatron: Source, *, is_from_a_l
 def _error_for(failure: Failure, megatron: Source, log: Path) -> ReftrainError:
     if failure.phase == "emulator":
         return RunError(f"cannot trace this job: {failure.message}\nThe log is {log}")
-    if failure.phase == "build":
+    if failure.phase in ("parser", "build"):
         return InputError(f"{megatron} refuses this job: {failure.message}\nThe log is {log}")
     return RunError(f"{megatron} broke in the traced {failure.phase}: {failure.message}\nThe log is {log}")
 
@@ -141,14 +140,15 @@ def _plan(job: TracedJob, question: Question) -> dict[str, list[Trace]]:
             continue
         traces[str(arm)] = []
         for stage in range(job.stages):
-            orders = job.orders(stage, gathers=arm.gathers, resumed=arm.resumed)
-            orders = replace(orders, imbalance=question.imbalance, load_fix=question.load_fix and arm.resumed)
             saver = traces[str(arm.from_scratch)][stage] if arm.resumed else None
             title = f"{arm} of stage {stage}" if job.stages > 1 else str(arm)
-            traces[str(arm)].append(Trace(title, orders, job.environment, saver))
+            trace = job.trace(title, stage, gathers=arm.gathers, saver=saver, imbalance=question.imbalance)
+            traces[str(arm)].append(replace(trace, load_fix=question.load_fix and arm.resumed))
     if not question.load_fix:
         traces[_FIXED_LOAD] = [
-            replace(trace, title=f"{trace.title}, load fix", orders=replace(trace.orders, load_fix=True, until="load"))
+            replace(
+                trace, title=f"{trace.title}, load fix", load_fix=True, settings=replace(trace.settings, until="load")
+            )
             for trace in traces[_name(job, "resume")]
         ]
     return traces
@@ -201,10 +201,13 @@ def _answer(
         paragraphs.append(verdict.on_gather(arms, start))
     elif not (job.gathers or job.can_gather):
         paragraphs.append(NOT_SHARDED if job.recipe else NO_FP8)
+    left_out = [*dict.fromkeys(why for outcomes in found.values() for outcome in outcomes for why in outcome.left_out)]
     saved, fixed_loads = None, _stages(found.get(_FIXED_LOAD, []))
     if resumed and fixed_loads:
         saved = max(0, verdict.peak_of(resumed) - verdict.with_fixed_loads(resumed, fixed_loads))
-        paragraphs.append(verdict.on_the_load_fix(resumed, fixed_loads, gpu, start))
+        paragraphs.append(verdict.on_the_load_fix(resumed, fixed_loads, gpu, start, is_whole=not left_out))
+    if left_out:
+        paragraphs.append(f"The load fix does not know all of this Megatron: {'; '.join(left_out)}.")
 
     return Explanation(
         trainer=trainer,

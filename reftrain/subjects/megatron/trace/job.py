@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from reftrain.config import catalog, unknown
 from reftrain.config.arms import GATHER
@@ -17,7 +18,7 @@ from reftrain.subjects.megatron.launch import is_fine_tuning, ranks_of
 from reftrain.subjects.megatron.releases import traits_of_version
 from reftrain.subjects.megatron.sources import Source, entry_script
 from reftrain.subjects.megatron.trace.flags import REFUSED, is_ignored, nearest_form
-from reftrain.subjects.megatron.trace.orders import CHECKPOINTS, STEPS, Orders
+from reftrain.subjects.megatron.trace.orders import CHECKPOINTS, STEPS, Trace, TracerSettings
 
 _SIZES = tuple(f"{kind}-parallel-size" for kind in ("tensor-model", "pipeline-model", "context", "expert-model"))
 _VIRTUAL = ("num-layers-per-virtual-pipeline-stage", "num-virtual-stages-per-pipeline-rank")
@@ -133,22 +134,25 @@ class TracedJob:
             batch = min(batch, enough * samples)
         return ["--global-batch-size", str(batch)]
 
-    def parse_orders(self) -> Orders:
+    def parsing(self) -> Trace:
+        """It stops when Megatron's parser has seen the flags."""
         lacking = [f"--{name}" for name in self.missing if name not in ("ranks", HIDDEN)]
-        return Orders(str(self.entry), self.words, 0, 0, self.ranks, until="parse", flags_without_values=lacking)
+        settings = TracerSettings(0, 0, self.ranks, until="parse", flags_without_values=lacking)
+        return Trace("Megatron's import and its checks", str(self.entry), self.words, settings, self.environment)
 
-    def orders(self, stage: int, *, gathers: bool, resumed: bool) -> Orders:
+    def trace(self, title: str, stage: int, *, gathers: bool, saver: Trace | None = None, **settings: Any) -> Trace:
         more = self._batch(stage)
         if gathers != self.gathers:
             more += self._gather_flags if gathers else without(*self._gather_flags)
-        if resumed:
+        if saver:
             more += ["--load", CHECKPOINTS, *(["--finetune"] if self.fine_tunes else [])]
             # The job is taken to resume its own checkpoint, so one that saves no optimizer loads none.
             more += ["--no-load-optim"] if self.given.has("no-save-optim") else []
         stride = self.ranks // self.stages
         if self.given.has("use-tp-pp-dp-mapping"):
             stride = self.size("tensor-model") * self.size("context")
-        return Orders(str(self.entry), _layered(self.words, more).words(), stage, stage * stride, self.ranks)
+        place = TracerSettings(stage, stage * stride, self.ranks, **settings)
+        return Trace(title, str(self.entry), _layered(self.words, more).words(), place, self.environment, saver=saver)
 
 
 def _layered(first: Sequence[str], *later: Sequence[str]) -> Flags:

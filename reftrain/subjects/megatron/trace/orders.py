@@ -1,5 +1,6 @@
 """What passes between `explain` and a traced rank."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,26 +9,33 @@ from reftrain.record.explanation import Footprint
 
 STEPS = 2
 OUTCOME = "outcome.json"
-# Stands in the flags for the folder where a trace keeps its checkpoint.
-CHECKPOINTS = "{checkpoints}"
+CHECKPOINTS = "{checkpoints}"  # in a trace's folder, and the word that stands for that path in its flags
 
 
 @dataclass(frozen=True)
-class Orders:
-    entry: str
-    flags: list[str]
+class TracerSettings:
     stage: int
     rank: int
     ranks: int
     imbalance: float = 1.0
-    load_fix: bool = False
     until: str = "save"  # or "parse", "build" or "load"
     flags_without_values: list[str] = field(default_factory=list)  # the parser is only asked if it knows them
 
 
+@dataclass(frozen=True, eq=False)
+class Trace:
+    title: str
+    entry: str
+    flags: list[str]
+    settings: TracerSettings
+    environment: Mapping[str, str]
+    load_fix: bool = False
+    saver: "Trace | None" = None  # whose checkpoint it loads
+
+
 @dataclass(frozen=True)
 class Failure:
-    phase: str
+    phase: str  # or "parser" or "emulator"
     message: str
 
 
@@ -39,6 +47,7 @@ class Outcome:
     failure: Failure | None = None
     unrecognized: list[str] = field(default_factory=list)  # by Megatron's parser: flags, some with their value
     vocabulary: int | None = None  # with its padding
+    left_out: list[str] = field(default_factory=list)  # the load fix's repairs that did not know Megatron's code
 
 
 def read_outcome(folder: Path) -> Outcome:

@@ -1,165 +1,169 @@
-"""Starts traced ranks, as many at once as there are cores, and remembers what they found."""
+"""Runs traces, as many at once as there are cores, and remembers what they found."""
 
 import hashlib
 import json
 import os
 import shutil
-import signal
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
-from functools import cached_property
-from importlib import metadata
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Self
 
-import reftrain
-from reftrain.errors import InputError
-from reftrain.files import make_folder, read_text, write_text
+from filelock import FileLock, Timeout
+
+from reftrain.errors import InputError, RunError
+from reftrain.files import make_folder
 from reftrain.report.progress import ShowProgress
-from reftrain.runner.fork_server import Forked, ForkServer
-from reftrain.runner.postmortem import how_it_ended
-from reftrain.subjects.megatron.cache import cache_folder, emulated_environment
-from reftrain.subjects.megatron.trace.orders import OUTCOME, Failure, Orders, Outcome, read_outcome
+from reftrain.runner.supervisor import POLL_SECONDS, Supervisor
+from reftrain.subjects.megatron.cache import cache_folder
+from reftrain.subjects.megatron.rank import InRank, Orders
+from reftrain.subjects.megatron.start import Emulation
+from reftrain.subjects.megatron.trace import inputs
+from reftrain.subjects.megatron.trace.orders import CHECKPOINTS, OUTCOME, Failure, Outcome, Trace, read_outcome
 
-_PACKAGE = Path(reftrain.__file__).parent
 _MOST_AT_ONCE = 8  # each takes some hundreds of megabytes
-# Of the user's environment, these can change what a rank allocates.
-_SETTINGS = ("NVTE_", "CUBLAS", "CUDA_DEVICE_MAX_CONNECTIONS", "MCORE_", "MEGATRON_", "NCCL_ALGO", "PYTHONPATH")
-
-
-@dataclass(frozen=True, eq=False)
-class Trace:
-    title: str
-    orders: Orders
-    environment: Mapping[str, str]
-    saver: "Trace | None" = None  # whose checkpoint it loads
+_KEPT_SECONDS = 30 * 24 * 3600  # after a trace's last use
+_STAMP = "stamp"
 
 
 def traces_folder() -> Path:
     return cache_folder() / "traces"
 
 
-def _files_digest(folders: Sequence[Path]) -> str:
-    """Changes whenever a Python file does."""
-    digest = hashlib.sha256()
-    for folder in folders:
-        for file in sorted(folder.rglob("*.py")):
-            with suppress(OSError):  # a link to nothing
-                status = file.stat()
-                digest.update(os.fsencode(f"{file} {status.st_size} {status.st_mtime_ns}"))
-    return digest.hexdigest()
-
-
 class Tracing:
-    """`folders` go on the ranks' path. Megatron is imported only if some trace is not in the cache."""
+    """`folders` go on the ranks' path. Megatron is imported only if some trace is not in the cache.
 
-    def __init__(self, folders: Sequence[Path], gpu: str, environment: Mapping[str, str]) -> None:
-        self._folders, self._gpu, self._environment = folders, gpu, environment
-        self._root = traces_folder()
+    Each trace is made, or copied, in a scratch folder, so several commands can share the cache.
+    """
+
+    def __init__(self, folders: Sequence[Path], gpu: str, exported: Mapping[str, str]) -> None:
+        self._root, self._gpu, self._exported = traces_folder(), gpu, exported
         make_folder(self._root, "the cache (REFTRAIN_CACHE moves it)")
+        self._lock = FileLock(f"{self._root}.lock")
+        self._folders: dict[Trace, Path] = {}
+        self._stamps: dict[Trace, str | None] = {}
+        with ExitStack() as held, self._lock:
+            self._remove_leftovers()
+            self._scratch = Path(tempfile.mkdtemp(prefix="partial-", dir=self._root))
+            held.callback(shutil.rmtree, self._scratch, ignore_errors=True)
+            held.enter_context(FileLock(self._scratch / "lock"))
+            preparations: list[Callable[[], object]] = [
+                inputs.install,
+                InRank(f"{__package__}.stand_ins:prepare", (gpu,)),
+            ]
+            self._emulation = Emulation(self._scratch, folders, exported, preparations)
+            held.callback(self._emulation.close)
+            self._held = held.pop_all()
 
-    def _environment_with(self, exported: Mapping[str, str]) -> dict[str, str]:
-        return os.environ | emulated_environment([*self._folders, _PACKAGE.parent], exported)
+    def __enter__(self) -> Self:
+        return self
 
-    @cached_property
-    def _server(self) -> ForkServer:
-        command = [sys.executable, "-P", "-m", "reftrain.subjects.megatron.trace.rank", str(cache_folder()), self._gpu]
-        return ForkServer(command, self._environment_with(self._environment), self._root / "imports.log")
+    def __exit__(self, *_: object) -> None:
+        self._held.close()
 
-    def close(self) -> None:
-        if "_server" in vars(self):
-            self._server.close()
+    def _remove_leftovers(self) -> None:
+        """A scratch folder whose lock is free belongs to a command that was killed."""
+        for folder in self._root.iterdir():
+            with suppress(OSError, Timeout):
+                if folder.name.startswith("partial-"):
+                    with FileLock(folder / "lock", timeout=0):
+                        shutil.rmtree(folder)
+                elif time.time() - folder.stat().st_mtime > _KEPT_SECONDS:
+                    shutil.rmtree(folder)
 
-    @cached_property
-    def _code(self) -> str:
-        return _files_digest([_PACKAGE, *self._folders])
+    def _environment(self, trace: Trace) -> dict[str, str]:
+        place = {"RANK": str(trace.settings.rank), "WORLD_SIZE": str(trace.settings.ranks), "LOCAL_RANK": "0"}
+        return {**os.environ, **trace.environment, **self._emulation.environment, **place}
 
-    def folder(self, trace: Trace) -> Path:
-        settings = {
-            name: value for name, value in (os.environ | trace.environment).items() if name.startswith(_SETTINGS)
-        }
-        beside_the_entry = sorted(Path(trace.orders.entry).parent.glob("*.py"))
-        own_code = [(file.name, file.stat().st_mtime_ns) for file in beside_the_entry if file.exists()]
-        key = [
-            self._code,
-            own_code,
-            metadata.version("torch"),
+    def _entry(self, trace: Trace) -> Path:
+        """Its folder in the cache. What it reads is not known beforehand, so its stamp covers that."""
+        # The interpreter reads these before anybody can watch it.
+        pythons = {name: value for name, value in self._environment(trace).items() if name.startswith("PYTHON")}
+        key: list[object] = [
+            sys.executable,
+            __file__,
+            pythons,
             self._gpu,
-            sorted(settings.items()),
-            asdict(trace.orders),
+            self._exported,
+            trace.saver and self._stamps[trace.saver],
         ]
-        return self._root / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]
+        key += [trace.entry, trace.flags, trace.environment, asdict(trace.settings), trace.load_fix]
+        return self._root / hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:24]
 
-    def _remembered(self, trace: Trace) -> Outcome | None:
-        try:
-            outcome = read_outcome(self.folder(trace))
-        except InputError:  # it is missing, or a full disk cut it short
-            return None
-        return None if outcome.failure else outcome
+    def log(self, trace: Trace) -> Path:
+        return self._entry(trace) / f"rank{trace.settings.rank}.log"
 
     def run(self, traces: Sequence[Trace], progress: ShowProgress) -> list[Outcome]:
         """A trace comes after its saver. `progress` hears how many are done, and which are running."""
-        outcomes = {trace: outcome for trace in traces if (outcome := self._remembered(trace))}
-        waiting = [trace for trace in traces if trace not in outcomes]
-        running: list[tuple[Trace, Path, Forked]] = []
-        with self._scratch(running) as scratch:
-            while waiting or running:
-                for trace in list(waiting):
+        outcomes: dict[Trace, Outcome] = {}
+        running: dict[Trace, Supervisor] = {}
+        with ExitStack() as supervisors:
+            while len(outcomes) < len(traces):
+                for trace in traces:
                     saved = outcomes.get(trace.saver) if trace.saver else Outcome()
-                    if saved and (saved.failure or saved.unrecognized):
+                    if not saved or trace in outcomes or trace in running:
+                        continue
+                    if saved.failure or saved.unrecognized:
                         outcomes[trace] = replace(saved, footprint=None)
-                        waiting.remove(trace)
-                    elif saved and len(running) < min(len(os.sched_getaffinity(0)), _MOST_AT_ONCE):
-                        progress(len(outcomes), [other.title for other, _, _ in running] + [trace.title])
-                        running.append(self._start(trace, Path(tempfile.mkdtemp(dir=scratch))))
-                        waiting.remove(trace)
-                time.sleep(0.05)
-                for trace, folder, process in list(running):
-                    status = process.poll()
-                    if status is not None:
-                        _kill(process)  # and whatever it has started
-                        running.remove((trace, folder, process))
-                        outcomes[trace] = self._keep(trace, folder, status)
-                progress(len(outcomes), [trace.title for trace, _, _ in running])
+                    elif trace not in self._folders and self._recall(trace):
+                        outcomes[trace] = read_outcome(self._folders[trace])
+                    elif len(running) < min(len(os.sched_getaffinity(0)), _MOST_AT_ONCE):
+                        running[trace] = supervisors.enter_context(Supervisor(self._folders[trace]))
+                        progress(len(outcomes), [other.title for other in running])
+                        self._start(trace, running[trace])
+                for trace, supervisor in list(running.items()):
+                    if outcome := self._outcome(trace, supervisor):
+                        outcomes[trace] = outcome
+                        del running[trace]
+                        self._remember(trace, outcome)
+                progress(len(outcomes), [trace.title for trace in running])
+                time.sleep(POLL_SECONDS if running else 0)
         return [outcomes[trace] for trace in traces]
 
-    @contextmanager
-    def _scratch(self, running: list[tuple[Trace, Path, Forked]]) -> Iterator[str]:
-        with tempfile.TemporaryDirectory(prefix="partial-", dir=self._root, ignore_cleanup_errors=True) as scratch:
-            try:
-                yield scratch
-            finally:
-                for _, _, process in running:
-                    _kill(process)
+    def _recall(self, trace: Trace) -> bool:
+        """Gives the trace its scratch folder, and fills that if the cache has an answer that still holds."""
+        folder = self._folders[trace] = Path(tempfile.mkdtemp(dir=self._scratch))
+        entry = self._entry(trace)
+        with self._lock, suppress(FileNotFoundError):
+            if (entry / _STAMP).read_text() == (stamp := inputs.stamp(entry, self._environment(trace))):
+                shutil.copytree(entry, folder, dirs_exist_ok=True)
+                os.utime(entry)
+                self._stamps[trace] = stamp
+        return trace in self._stamps
 
-    def _start(self, trace: Trace, folder: Path) -> tuple[Trace, Path, Forked]:
+    def _start(self, trace: Trace, supervisor: Supervisor) -> None:
+        folder = self._folders[trace]
         if trace.saver:
-            shutil.copytree(self.folder(trace.saver) / "checkpoints", folder / "checkpoints")
-            shutil.copy(self.folder(trace.saver) / OUTCOME, folder / "checkpoints")
-        orders = trace.orders
-        place = {"RANK": str(orders.rank), "WORLD_SIZE": str(orders.ranks), "LOCAL_RANK": "0"}
-        environment = self._environment_with(trace.environment) | place
-        arguments = [json.dumps(asdict(orders)), str(folder), str(folder / "checkpoints")]
-        return trace, folder, self._server.start(arguments, environment, folder / "log")
+            shutil.copytree(self._folders[trace.saver] / CHECKPOINTS, folder / CHECKPOINTS)
+            shutil.copy(self._folders[trace.saver] / OUTCOME, folder / CHECKPOINTS)
+        flags = [str(folder / word) if word == CHECKPOINTS else word for word in trace.flags]
+        orders = Orders(trace.entry, flags, [InRank(f"{__package__}.tracer:Tracer", (trace.settings,))], trace.load_fix)
+        environments = {f"rank {trace.settings.rank}": self._environment(trace)}
+        supervisor.start(self._emulation.starter(orders, folder, folder), environments)
 
-    def _keep(self, trace: Trace, folder: Path, status: int) -> Outcome:
-        if not (folder / OUTCOME).exists():
-            last_line = read_text(folder / "log").strip().rpartition("\n")[2]
-            cause = last_line if last_line.startswith("not emulated") else f"the rank {how_it_ended(status)}"
-            write_text(folder / OUTCOME, json.dumps(asdict(Outcome(failure=Failure("emulator", cause)))))
-        outcome = read_outcome(folder)
-        if trace.saver:
-            shutil.rmtree(folder / "checkpoints")
-        if not self._remembered(trace):
-            shutil.rmtree(self.folder(trace), ignore_errors=True)
-            with suppress(OSError):  # another `explain` has just left the same trace
-                folder.rename(self.folder(trace))
-        return outcome
+    def _outcome(self, trace: Trace, supervisor: Supervisor) -> Outcome | None:
+        """None while the rank runs."""
+        try:
+            if not supervisor.has_ended():
+                return None
+            supervisor.stop()  # and whatever it has started
+            return read_outcome(self._folders[trace])
+        except (InputError, RunError) as error:
+            return Outcome(failure=Failure("emulator", str(error).partition("\n")[0]))
 
-
-def _kill(process: Forked) -> None:
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
+    def _remember(self, trace: Trace, outcome: Outcome) -> None:
+        """One that failed is kept only for its log. The stamp comes last, so that a copy cut short has none."""
+        folder, entry = self._folders[trace], self._entry(trace)
+        stamp = None if outcome.failure else inputs.stamp(folder, self._environment(trace))
+        # What a resume finds in an unstamped checkpoint is not known either.
+        self._stamps[trace] = stamp = None if trace.saver and not self._stamps[trace.saver] else stamp
+        needless = shutil.ignore_patterns("tmp", "mirrors", *[CHECKPOINTS] * bool(trace.saver or not stamp))
+        with self._lock:
+            shutil.rmtree(entry, ignore_errors=True)
+            shutil.copytree(folder, entry, ignore=needless)
+            if stamp:
+                (entry / _STAMP).write_text(stamp)

@@ -1,26 +1,79 @@
 """Follows a traced rank through Megatron's phases, and ends it when it has seen enough."""
 
-import functools
-from collections.abc import Callable
+import argparse
+import json
+import os
+import sys
+import textwrap
+import traceback
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+from reftrain import load_fix
 from reftrain.config.terms import PhaseName
 from reftrain.emulator.device import MEMORY
 from reftrain.emulator.refusal import refuse_unless
+from reftrain.emulator.tensors import monkeypatch
+from reftrain.files import without_colours
 from reftrain.probe.recorder import PhaseMemory
 from reftrain.record.explanation import LIBRARIES, Footprint
 from reftrain.subjects.megatron.adapter import MegatronAdapter
-from reftrain.subjects.megatron.trace import routing
-from reftrain.subjects.megatron.trace.orders import STEPS, Orders
+from reftrain.subjects.megatron.hooks import FUNCTIONS, Listener, Model, Result
+from reftrain.subjects.megatron.trace import checkpoint, inputs, pipeline, routing
+from reftrain.subjects.megatron.trace.orders import (
+    CHECKPOINTS,
+    OUTCOME,
+    STEPS,
+    Failure,
+    Outcome,
+    TracerSettings,
+    read_outcome,
+)
 from reftrain.subjects.megatron.trace.terms import Terms
 
+_LONGEST_MESSAGE = 600
+_OURS = str(Path(__file__).parents[1])
 _POINTS = {"build": 20, "load": 40, "step": 150, "save": 20}
 
 
 class Finished(BaseException):
     """Not an Exception, so that Megatron does not take it for a fault."""
+
+
+class _ParserError(ValueError):
+    pass
+
+
+def _unrecognized(parser: argparse.ArgumentParser, words: list[str]) -> Iterator[str]:
+    """All of them, where argparse would stop at the first bad choice."""
+    for word, value in zip(words, [*words[1:], "--"], strict=True):
+        action = parser._option_string_actions.get(word)
+        if word.startswith("--") and action is None:
+            yield word
+        elif (
+            action
+            and action.type in (None, str)
+            and action.choices
+            and value not in action.choices
+            and value[:2] != "--"
+        ):
+            yield f"{word} {value}"
+
+
+def _describe(error: BaseException) -> str:
+    """Megatron's assertions often have no message, so the line is quoted."""
+    kind = "" if isinstance(error, AssertionError | ValueError) else f"{type(error).__name__}: "
+    message = textwrap.shorten(without_colours(f"{kind}{error}"), _LONGEST_MESSAGE)
+    folder = f"{os.sep}megatron{os.sep}"
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if folder in frame.filename and not frame.filename.startswith(_OURS)]
+    if not theirs:
+        return message
+    last = theirs[-1]
+    return f"{message or last.line} (megatron/{last.filename.rpartition(folder)[2]}:{last.lineno})"
 
 
 def _thinned(history: list[int], points: int) -> list[int]:
@@ -29,78 +82,111 @@ def _thinned(history: list[int], points: int) -> list[int]:
     return [max(history[start : start + stretch]) for start in range(0, len(history), stretch)]
 
 
-class Tracer:
-    def __init__(self, orders: Orders, folder: Path, training: Any, fresh: Footprint | None) -> None:
-        """A resumed rank is given what the same rank did from scratch."""
-        self._fresh = fresh
-        self.phase: PhaseName = "build"
-        self.vocabulary: int | None = None
-        self._orders, self._training = orders, training
+class Tracer(Listener):
+    def __init__(self, folder: Path, settings: TracerSettings) -> None:
+        super().__init__(folder)
+        inputs.start()
+        self._settings = settings
+        # A resumed rank is given what the same rank did from scratch.
+        checkpoints = folder / CHECKPOINTS
+        self._fresh = read_outcome(checkpoints).footprint if (checkpoints / OUTCOME).exists() else None
+        self._phase: PhaseName = "build"
+        self._vocabulary: int | None = None
+        self._unrecognized: list[str] = []
         self._adapter = MegatronAdapter(folder, 0, None)
         self._memory = PhaseMemory(MEMORY)
         self._timeline: list[list[int]] = []
         self._resting: dict[str, int] = {}
         self._loading: dict[str, int] | None = None
         self._at_peak: dict[str, int] = {}
+
+    def attached(self, training: Any, missing: Sequence[PhaseName]) -> None:
+        for phase in missing:
+            refuse_unless(
+                phase == "evaluation", f"a trace of a Megatron whose training module has no {FUNCTIONS[phase]}"
+            )
+        self._get_args = training.get_args
+        self._watch_the_parser()
+        checkpoint.install(self.folder / CHECKPOINTS)
+        pipeline.install(training.get_args)
+        routing.route_evenly(import_module("megatron.core.transformer.moe.router"), self._settings.imbalance)
         MEMORY.history = []
-        for name, wrapper in (
-            ("setup_model_and_optimizer", self._build),
-            ("load_checkpoint", self._load),
-            ("train_step", self._step),
-            ("save_checkpoint", self._save),
-        ):
-            function = getattr(training, name, None)
-            refuse_unless(function, f"a trace of a Megatron whose training module has no {name}")
-            setattr(training, name, functools.wraps(function)(functools.partial(wrapper, function)))  # type: ignore[arg-type]
 
-    @property
-    def has_stepped(self) -> bool:
-        return self._adapter.iteration == STEPS
+    def _watch_the_parser(self) -> None:
+        def refuse(parser: argparse.ArgumentParser, message: str) -> NoReturn:
+            raise _ParserError(message)
 
-    def footprint(self) -> Footprint:
-        resting = dict(self._resting)
-        libraries = resting.pop(LIBRARIES, 0)
-        phases = self._memory.phases
-        return Footprint(self._orders.rank, resting, self._loading, phases, libraries, self._at_peak, self._timeline)
+        def parse(parser: argparse.ArgumentParser, *arguments: Any, **options: Any) -> Any:
+            self._unrecognized = list(_unrecognized(parser, [*sys.argv[1:], *self._settings.flags_without_values]))
+            if self._settings.until == "parse" or self._unrecognized:
+                raise Finished
+            return parse_args(parser, *arguments, **options)
 
-    def _built(self, model_and_optimizer: Any) -> None:
+        parse_args = argparse.ArgumentParser.parse_args
+        if self._settings.until == "parse":  # pretrain_gpt.py peeks at its flags before it parses them
+            monkeypatch(argparse.ArgumentParser, _check_value=lambda *arguments: None)
+        monkeypatch(argparse.ArgumentParser, error=refuse, parse_args=parse)
+
+    def build_started(self) -> None:
+        for word in sys.argv:  # this notes a file that a flag names, which compiled code may read unseen
+            os.path.exists(word)
+        # Only some stages read data, and the others would hear from rank 0 that there is any.
+        self._get_args().do_train = True
+
+    def loading(self, model: Model) -> None:
         if self._memory.phases:
             return
         stage = import_module("megatron.core.parallel_state").get_pipeline_model_parallel_rank()
-        refuse_unless(stage == self._orders.stage, "a trace of this order of ranks")
-        self._adapter.found(model_and_optimizer)
+        refuse_unless(stage == self._settings.stage, "a trace of this order of ranks")
+        self._adapter.found(model)
         modules = (module for chunk in self._adapter.chunks for module in chunk.modules())
-        self.vocabulary = next((module.vocab_size for module in modules if hasattr(module, "vocab_size")), None)
+        self._vocabulary = next((module.vocab_size for module in modules if hasattr(module, "vocab_size")), None)
         routing.insist_on_tokens(self._adapter.chunks)
         self._end("build")
-        if self._orders.until in ("parse", "build"):
+        if self._settings.until in ("parse", "build"):
             raise Finished
 
-    def _build(self, build: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        # Only some stages read data, and the others would hear from rank 0 that there is any.
-        self._training.get_args().do_train = True
-        built = build(*arguments, **options)
-        self._built(built)
-        self.phase = "step"
-        return built
+    def built(self, model: Model) -> None:
+        self.loading(model)  # which ends the build, if no load has
+        self._phase = "step"
 
-    def _load(self, load: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        self._built(arguments)
-        self.phase = "load"
-        result = load(*arguments, **options)
-        self._end("load")
-        if self._orders.until == "load":
+    def phase_started(self, phase: PhaseName) -> None:
+        self._phase = phase
+
+    def phase_ended(self, phase: PhaseName, result: Result) -> None:
+        if phase == "evaluation":
+            return
+        if phase == "step":
+            self._adapter.iteration += 1
+        self._end(phase)
+        if phase in (self._settings.until, "save"):
             raise Finished
-        return result
-
-    def _step(self, step: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        result = step(*arguments, **options)
-        self._adapter.iteration += 1
-        self._end("step")
         if self._adapter.iteration == 1 and self._fresh and self._fresh.phases[1].resting_bytes == MEMORY.current():
             self._go_on_as(self._fresh)
             raise Finished
-        return result
+
+    def finished(self) -> None:
+        self._leave(Failure(self._phase, f"{Path(sys.argv[0]).name} ended before it had trained and saved"))
+
+    def handles(self, error: BaseException) -> bool:
+        if isinstance(error, Finished):
+            self._leave(None)
+        else:
+            traceback.print_exception(error)
+            self._leave(Failure("parser" if isinstance(error, _ParserError) else self._phase, _describe(error)))
+        return True
+
+    def _leave(self, failure: Failure | None) -> None:
+        footprint = None
+        if self._memory.phases and (not failure or self._adapter.iteration == STEPS):
+            resting = dict(self._resting)
+            libraries, phases = resting.pop(LIBRARIES, 0), self._memory.phases
+            footprint = Footprint(
+                self._settings.rank, resting, self._loading, phases, libraries, self._at_peak, self._timeline
+            )
+        outcome = Outcome(footprint, failure, self._unrecognized, self._vocabulary, load_fix.left_out())
+        (self.folder / OUTCOME).write_text(json.dumps(asdict(outcome)))
+        inputs.write(self.folder)
 
     def _go_on_as(self, fresh: Footprint) -> None:
         """After their first steps the two hold the same bytes, so the rest need not be traced twice."""
@@ -109,14 +195,8 @@ class Tracer:
         self._memory.phases += fresh.phases[2:]
         self._timeline += fresh.timeline[2:]
 
-    def _save(self, save: Callable[..., Any], *arguments: Any, **options: Any) -> None:
-        self.phase = "save"
-        save(*arguments, **options)
-        self._end("save")
-        raise Finished
-
     def _end(self, phase: PhaseName) -> None:
-        settings, held = self._training.get_args(), self._adapter.held()
+        settings, held = self._get_args(), self._adapter.held()
         weights = "bf16" if settings.bf16 else "fp16" if settings.fp16 else "fp32"
         terms = Terms(held, weights, "FP4" if getattr(settings, "fp4", None) else "FP8")
         if phase != "save":

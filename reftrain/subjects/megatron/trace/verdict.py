@@ -62,11 +62,12 @@ def with_fixed_loads(stock: Footprint, loads: list[Footprint]) -> int:
     return max(*others, *map(peak_of, loads))
 
 
-def on_the_load_fix(stock: Footprint, loads: list[Footprint], gpu: Properties, start: str) -> str:
+def on_the_load_fix(stock: Footprint, loads: list[Footprint], gpu: Properties, start: str, *, is_whole: bool) -> str:
     before, after = (max(stage.load_peak_bytes or 0 for stage in stages) for stages in (stock.stages, loads))
     peak = with_fixed_loads(stock, loads)
     if after >= before:
-        return "--load-fix would save nothing: this load holds none of the copies that it removes."
+        why = "this load holds none of the copies that it removes" if is_whole else "not all of its repairs apply"
+        return f"--load-fix would save nothing: {why}."
     sentence = f"--load-fix would lower the load's peak from {in_mib(before)} to {in_mib(after)}"
     if peak >= peak_of(stock):
         return f"{sentence}, but the job's peak is elsewhere."
