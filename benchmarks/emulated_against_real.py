@@ -15,8 +15,8 @@ from reftrain.checks.cases import Case
 from reftrain.config.arms import Arm
 from reftrain.record.model import Record
 from reftrain.runner.settings import Settings, Tier
-from reftrain.subjects.megatron.cases import STEPS
-from reftrain.subjects.megatron.subject import Megatron
+from reftrain.subjects.megatron.suite.cases import STEPS
+from reftrain.subjects.megatron.suite.subject import Megatron
 from reftrain.subjects.scenarios import MEGATRON
 
 FLAGS = """--hidden-size 256 --kv-channels 64 --ffn-hidden-size 256 --moe-ffn-hidden-size 512 --seq-length 256

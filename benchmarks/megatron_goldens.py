@@ -19,10 +19,10 @@ from reftrain.config.launch_files.command import Launch
 from reftrain.errors import InputError
 from reftrain.record.model import mib
 from reftrain.report.text import aligned
-from reftrain.subjects.megatron.formulas import predict_stage
-from reftrain.subjects.megatron.memory_flags import memory_flags
-from reftrain.subjects.megatron.releases import TRAITS, Traits
-from reftrain.subjects.megatron.spec import resolve_megatron
+from reftrain.subjects.megatron.estimate.formulas import predict_stage
+from reftrain.subjects.megatron.estimate.memory_flags import memory_flags
+from reftrain.subjects.megatron.estimate.spec import resolve_megatron
+from reftrain.subjects.megatron.releases.known import TRAITS, Traits
 
 RANKS = 8
 GPT2_VOCABULARY = ["--vocab-size", "50257"]  # the cases name a vocabulary file that is not in the checkout

@@ -16,9 +16,9 @@ from pathlib import Path
 from megatron_verdicts import verdict_of
 
 from reftrain.runner.settings import Settings
-from reftrain.subjects.megatron.releases import release_of, series
-from reftrain.subjects.megatron.sources import megatron_source
-from reftrain.subjects.megatron.subject import Megatron
+from reftrain.subjects.megatron.releases.known import release_of, series
+from reftrain.subjects.megatron.releases.sources import megatron_source
+from reftrain.subjects.megatron.suite.subject import Megatron
 
 
 @dataclass(frozen=True)

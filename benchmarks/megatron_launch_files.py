@@ -17,10 +17,10 @@ from pathlib import Path
 from reftrain.config.flags import Flags
 from reftrain.errors import InputError
 from reftrain.report.text import aligned
-from reftrain.subjects.megatron.launch import read_launch
-from reftrain.subjects.megatron.memory_flags import memory_flags
-from reftrain.subjects.megatron.releases import TRAITS
-from reftrain.subjects.megatron.spec import resolve_megatron
+from reftrain.subjects.megatron.estimate.memory_flags import memory_flags
+from reftrain.subjects.megatron.estimate.spec import resolve_megatron
+from reftrain.subjects.megatron.job.launch import read_launch
+from reftrain.subjects.megatron.releases.known import TRAITS
 from reftrain.subjects.reference.job import read_job
 
 PATHS = "DATA_PATH DATA_BLEND DATA_CACHE_PATH CHECKPOINT_SAVE_PATH CHECKPOINT_LOAD_PATH TENSORBOARD_PATH OUTPUT_PATH"

@@ -17,7 +17,7 @@ from reftrain.checks.verdict import Verdict
 from reftrain.errors import InputError, RunError
 from reftrain.report.text import aligned
 from reftrain.runner.settings import Settings
-from reftrain.subjects.megatron.subject import Megatron
+from reftrain.subjects.megatron.suite.subject import Megatron
 
 RED = "RED"
 

@@ -12,11 +12,11 @@ from fnmatch import fnmatch
 from reftrain.record.model import mib
 from reftrain.report.progress import showing_progress
 from reftrain.report.text import aligned
-from reftrain.subjects.megatron.launch import launch_from_arguments
-from reftrain.subjects.megatron.sources import megatron_source, python_path, transformer_engine_source
-from reftrain.subjects.megatron.trace.job import read_job
-from reftrain.subjects.megatron.trace.orders import Outcome
-from reftrain.subjects.megatron.trace.runs import Tracing
+from reftrain.subjects.megatron.fit.job import read_job
+from reftrain.subjects.megatron.fit.orders import Outcome
+from reftrain.subjects.megatron.fit.runs import Tracing
+from reftrain.subjects.megatron.job.launch import launch_from_arguments
+from reftrain.subjects.megatron.releases.sources import megatron_source, python_path, transformer_engine_source
 
 BASE = """--ranks 16 --num-layers 2 --hidden-size 1024 --num-attention-heads 8 --seq-length 2048 --micro-batch-size 2
     --vocab-size 32000 --bf16 --swiglu --disable-bias-linear --normalization RMSNorm --position-embedding-type rope

@@ -22,11 +22,16 @@ from reftrain.errors import InputError
 from reftrain.record.model import mib
 from reftrain.report.progress import showing_progress
 from reftrain.report.text import aligned
-from reftrain.subjects.megatron.launch import read_launch
-from reftrain.subjects.megatron.sources import megatron_source, optimizers_path, python_path, transformer_engine_source
-from reftrain.subjects.megatron.trace.job import TracedJob, read_job
-from reftrain.subjects.megatron.trace.orders import Outcome
-from reftrain.subjects.megatron.trace.runs import Tracing
+from reftrain.subjects.megatron.fit.job import TracedJob, read_job
+from reftrain.subjects.megatron.fit.orders import Outcome
+from reftrain.subjects.megatron.fit.runs import Tracing
+from reftrain.subjects.megatron.job.launch import read_launch
+from reftrain.subjects.megatron.releases.sources import (
+    megatron_source,
+    optimizers_path,
+    python_path,
+    transformer_engine_source,
+)
 
 # The tests' own models: Mistral NeMo's tokenizer, and Nemotron's or Mixtral's by the file's name.
 VOCABULARIES = {"tiktoken|tekken|TikTok": 131_072, "nemotron": 256_000, "mixtral": 32_000}

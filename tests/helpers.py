@@ -8,7 +8,7 @@ import torch
 
 from reftrain.config.flags import Flags
 from reftrain.config.resolve import resolve
-from reftrain.subjects.megatron.launch import read_launch
+from reftrain.subjects.megatron.job.launch import read_launch
 from reftrain.subjects.reference.job import read_job
 from reftrain.subjects.scenarios import SCENARIO
 from reftrain.trainer.kernels.base import Backend

@@ -24,7 +24,7 @@ EARLY_ERROR = {"lm loss": 2e-4, "grad-norm": 2e-3}
 def run_ranks(cache, entry, *flags):
     """Import once, then fork."""
     from reftrain import emulator
-    from reftrain.subjects.megatron import repairs
+    from reftrain.subjects.megatron.rank import repairs
 
     emulator.install()
     repairs.install(Path(cache))
@@ -52,7 +52,7 @@ def test_the_emulator_follows_the_recording(tmp_path):
     clone = os.environ.get("REFTRAIN_TEST_MEGATRON_CLONE")
     if not clone or not RECORDING.is_dir():
         pytest.skip(f"needs {RECORDING}, and a clone of Megatron-LM in REFTRAIN_TEST_MEGATRON_CLONE")
-    from reftrain.subjects.megatron import cache, sources
+    from reftrain.subjects.megatron.releases import cache, sources
 
     checkout = tmp_path / "checkout"
     checkout.mkdir()

@@ -7,12 +7,12 @@ from dataclasses import replace
 import pytest
 
 from reftrain.cli import main
-from reftrain.subjects.megatron import start
-from reftrain.subjects.megatron.launch import launch_from_arguments, read_launch
-from reftrain.subjects.megatron.sources import megatron_source, python_path, transformer_engine_source
-from reftrain.subjects.megatron.trace import runs
-from reftrain.subjects.megatron.trace.job import read_job
-from reftrain.subjects.megatron.trace.runs import Tracing
+from reftrain.subjects.megatron.fit import runs
+from reftrain.subjects.megatron.fit.job import read_job
+from reftrain.subjects.megatron.fit.runs import Tracing
+from reftrain.subjects.megatron.job.launch import launch_from_arguments, read_launch
+from reftrain.subjects.megatron.rank import start
+from reftrain.subjects.megatron.releases.sources import megatron_source, python_path, transformer_engine_source
 from reftrain.subjects.scenarios import GB200
 
 MIB = 2**20

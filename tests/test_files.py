@@ -6,7 +6,7 @@ import pytest
 
 from reftrain.errors import InputError
 from reftrain.files import read_text
-from reftrain.subjects.megatron.launch import read_launch
+from reftrain.subjects.megatron.job.launch import read_launch
 from reftrain.subjects.megatron.logs.folder import read_files
 from tests.helpers import DATA
 

@@ -16,9 +16,9 @@ from reftrain.config import catalog
 from reftrain.config.tokenizer import BYTES
 from reftrain.errors import InputError
 from reftrain.subjects.choice import read_run
-from reftrain.subjects.megatron.explain import explain_megatron
-from reftrain.subjects.megatron.launch import read_launch
-from reftrain.subjects.megatron.releases import TRAITS
+from reftrain.subjects.megatron.estimate.explain import explain_megatron
+from reftrain.subjects.megatron.job.launch import read_launch
+from reftrain.subjects.megatron.releases.known import TRAITS
 from reftrain.subjects.scenarios import SCENARIO
 from reftrain.trainer.data.build import Documents, build
 from reftrain.trainer.data.corpus import open_corpus, write_corpus

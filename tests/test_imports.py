@@ -25,7 +25,7 @@ def test_reading_planning_judging_and_reporting_load_no_torch():
 
 
 def test_megatrons_ranks_need_none_of_our_dependencies():
-    import_without(NOT_IN_RANKS, ["reftrain.subjects.megatron.probing", "reftrain.runner.supervisor"])
+    import_without(NOT_IN_RANKS, ["reftrain.subjects.megatron.rank.probing", "reftrain.runner.supervisor"])
 
 
 def test_every_benchmark_still_imports(monkeypatch):

@@ -3,7 +3,7 @@ import pytest
 from reftrain.checks.known_failures import KnownFailure, read_known_failures
 from reftrain.checks.verdict import Verdict
 from reftrain.errors import InputError
-from reftrain.subjects.megatron.cases import cases_of, checks_of
+from reftrain.subjects.megatron.suite.cases import cases_of, checks_of
 
 TESTS = [str(check) for check in checks_of(cases_of("on", (), parallel=True))]
 ENTRY = """format = 2

@@ -12,9 +12,9 @@ from reftrain.checks.cases import Case
 from reftrain.cli import main
 from reftrain.config.arms import Arm
 from reftrain.errors import InputError
-from reftrain.subjects.megatron.job import Hardware, MegatronJob
-from reftrain.subjects.megatron.launch import read_launch
-from reftrain.subjects.megatron.sources import Source
+from reftrain.subjects.megatron.job.launch import read_launch
+from reftrain.subjects.megatron.releases.sources import Source
+from reftrain.subjects.megatron.suite.scenario import Hardware, MegatronJob
 from reftrain.subjects.reference.scenario import Scenario
 from reftrain.subjects.scenarios import SCENARIO
 from tests.helpers import DATA, job_of, shared

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from reftrain.config import unknown
 from reftrain.config.flags import Flags
 from reftrain.errors import InputError
-from reftrain.subjects.megatron.launch import read_launch
+from reftrain.subjects.megatron.job.launch import read_launch
 from reftrain.subjects.scenarios import SCENARIO
 from tests.helpers import job_of, shared
 

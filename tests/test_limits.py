@@ -10,7 +10,7 @@ from reftrain.cli.train import train
 from reftrain.config.catalog import BUILT_IN
 from reftrain.config.launch_files import shell_words
 from reftrain.errors import RunError
-from reftrain.subjects.megatron.launch import read_launch
+from reftrain.subjects.megatron.job.launch import read_launch
 from reftrain.subjects.reference import capacity, start
 from reftrain.trainer.data import build
 from reftrain.trainer.data.samples import Samples, check_parts, split_corpus

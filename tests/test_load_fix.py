@@ -18,9 +18,9 @@ from benchmarks.load_fix.loads import loads_of
 from reftrain import load_fix
 from reftrain.checks.weights import weights_are_current
 from reftrain.runner.settings import Settings
-from reftrain.subjects.megatron import sources
-from reftrain.subjects.megatron.cache import Wheel, emulated_environment, unpacked
-from reftrain.subjects.megatron.subject import Megatron
+from reftrain.subjects.megatron.releases import sources
+from reftrain.subjects.megatron.releases.cache import Wheel, emulated_environment, unpacked
+from reftrain.subjects.megatron.suite.subject import Megatron
 
 SCRIPT = """\
 import sys

@@ -7,8 +7,8 @@ import json
 import re
 import shutil
 
-from reftrain.subjects.megatron.cases import cases_of, checks_of
-from reftrain.subjects.megatron.sources import megatron_source
+from reftrain.subjects.megatron.releases.sources import megatron_source
+from reftrain.subjects.megatron.suite.cases import cases_of, checks_of
 
 BUFFER = "core/distributed/param_and_grad_buffer.py"
 DDP = "core/distributed/distributed_data_parallel.py"

@@ -54,7 +54,7 @@ def run(tmp_path):
         start = """
             from pathlib import Path
             from reftrain.probe.hooks import after_import
-            from reftrain.subjects.megatron import repairs
+            from reftrain.subjects.megatron.rank import repairs
             repairs.install(Path("cache").absolute())
         """
         command = [sys.executable, "-B", "-c", textwrap.dedent(start) + textwrap.dedent(program)]

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from reftrain.config import catalog
 from reftrain.config.flags import Flags, group
 from reftrain.errors import InputError
-from reftrain.subjects.megatron.launch import read_launch
-from reftrain.subjects.megatron.layer_patterns import count_stages, shortened_pattern
-from reftrain.subjects.megatron.shrink import Shrunk, shrink
+from reftrain.subjects.megatron.job.launch import read_launch
+from reftrain.subjects.megatron.job.layer_patterns import count_stages, shortened_pattern
+from reftrain.subjects.megatron.job.shrink import Shrunk, shrink
 from reftrain.subjects.scenarios import GB200
 
 LARGE = """--num-layers 64 --hidden-size 7168 --num-attention-heads 128 --seq-length 4096 --micro-batch-size 1

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from reftrain.errors import InputError
-from reftrain.subjects.megatron import cache, sources
-from reftrain.subjects.megatron.sources import Source, megatron_source, python_path, transformer_engine_source
+from reftrain.subjects.megatron.releases import cache, sources
+from reftrain.subjects.megatron.releases.sources import Source, megatron_source, python_path, transformer_engine_source
 
 TRANSFORMER_ENGINE = {"transformer_engine/pytorch/__init__.py": ""}
 

@@ -11,10 +11,10 @@ import pytest
 from reftrain.errors import InputError, RunError
 from reftrain.runner.ranks import local_ranks
 from reftrain.runner.settings import Settings
-from reftrain.subjects.megatron.cases import cases_of
-from reftrain.subjects.megatron.job import Hardware, MegatronJob
-from reftrain.subjects.megatron.sources import megatron_source
-from reftrain.subjects.megatron.subject import Megatron
+from reftrain.subjects.megatron.releases.sources import megatron_source
+from reftrain.subjects.megatron.suite.cases import cases_of
+from reftrain.subjects.megatron.suite.scenario import Hardware, MegatronJob
+from reftrain.subjects.megatron.suite.subject import Megatron
 from tests.helpers import DATA, shared
 
 CHECKOUT = DATA / "stand-in-megatron"

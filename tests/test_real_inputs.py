@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from reftrain.cli import main
-from reftrain.subjects.megatron.launch import read_launch
+from reftrain.subjects.megatron.job.launch import read_launch
 from reftrain.subjects.megatron.logs.stdout import read_log
 from reftrain.trainer.data.corpus import open_corpus
 from tests.helpers import DATA, job_of

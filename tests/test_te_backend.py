@@ -14,7 +14,7 @@ from reftrain.config.spec import PrecisionSpec
 from reftrain.errors import InputError, RunError
 from reftrain.probe.meter import CudaMeter, LiveBytesMeter
 from reftrain.runner.settings import Settings
-from reftrain.subjects.megatron.launch import read_launch
+from reftrain.subjects.megatron.job.launch import read_launch
 from reftrain.subjects.reference.adapter import Probing, measuring
 from reftrain.subjects.reference.cases import MXFP8
 from reftrain.subjects.reference.dry_run import replay

@@ -11,15 +11,15 @@ from pathlib import Path
 import pytest
 
 from reftrain.cli import main
-from reftrain.subjects.megatron import start
-from reftrain.subjects.megatron.sources import OUR_ENTRY_SCRIPT, megatron_source
-from reftrain.subjects.megatron.trace import inputs, runs
+from reftrain.subjects.megatron.fit import inputs, runs
+from reftrain.subjects.megatron.rank import start
+from reftrain.subjects.megatron.releases.sources import OUR_ENTRY_SCRIPT, megatron_source
 
 READER = """
 import os, sys
 from pathlib import Path
 from reftrain.runner import guard
-from reftrain.subjects.megatron.trace import inputs
+from reftrain.subjects.megatron.fit import inputs
 guard.install(Path(sys.argv[1]), [])
 inputs.install()
 sys.path[:0] = ["first", "linked"]
@@ -163,7 +163,7 @@ def test_a_write_that_cannot_be_redirected_ends_the_trace_with_its_path(job, cap
 
 def test_the_next_trace_removes_what_a_killed_one_left(tmp_path, monkeypatch):
     monkeypatch.setenv("REFTRAIN_CACHE", str(tmp_path))
-    program = "import time; from reftrain.subjects.megatron.trace.runs import Tracing\n"
+    program = "import time; from reftrain.subjects.megatron.fit.runs import Tracing\n"
     program += "with Tracing([], 'h100', {}): print(flush=True); time.sleep(600)"
     with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as other:
         other.stdout.readline()

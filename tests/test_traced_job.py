@@ -5,11 +5,10 @@ from pathlib import Path
 import pytest
 
 from reftrain.cli import main
-from reftrain.subjects.megatron.launch import launch_from_arguments
-from reftrain.subjects.megatron.sources import Source
-from reftrain.subjects.megatron.trace.job import read_job
-from reftrain.subjects.megatron.trace.known_bugs import warnings_for
-from reftrain.subjects.megatron.trace.routing import tokens_per_expert
+from reftrain.subjects.megatron.fit.job import read_job
+from reftrain.subjects.megatron.fit.routing import tokens_per_expert
+from reftrain.subjects.megatron.job.launch import launch_from_arguments
+from reftrain.subjects.megatron.releases.sources import Source
 from reftrain.subjects.scenarios import GB200
 
 MODEL = "--num-layers 4 --hidden-size 64 --num-attention-heads 4 --seq-length 64 --micro-batch-size 2"
@@ -115,7 +114,7 @@ def test_a_stage_gets_only_the_microbatches_that_fill_it():
     ],
 )
 def test_warnings_follow_the_release_and_the_flags(version, flags, bugs):
-    warnings = warnings_for(job_for([GB200, *flags.split()], version), version)
+    warnings = job_for([GB200, *flags.split()], version).known_bugs(version)
     assert [warning.partition("(bug ")[2].split()[0] for warning in warnings] == bugs.split()
 
 

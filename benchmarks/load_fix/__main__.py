@@ -20,8 +20,8 @@ from reftrain.errors import RunError
 from reftrain.record.model import Record, in_mib
 from reftrain.report.text import aligned
 from reftrain.runner.settings import Settings, add_options
-from reftrain.subjects.megatron.cases import RESUME_AT
-from reftrain.subjects.megatron.subject import Megatron
+from reftrain.subjects.megatron.suite.cases import RESUME_AT
+from reftrain.subjects.megatron.suite.subject import Megatron
 
 Precision = Literal["bf16", "fp8"]
 OBSERVER = Path(__file__).with_name("observer.py")

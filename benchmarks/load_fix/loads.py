@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from reftrain.subjects.megatron.releases import release_of, series
+from reftrain.subjects.megatron.releases.known import release_of, series
 
 _TENSOR_AND_PIPELINE = """--ranks 4 --tensor-model-parallel-size 2 --sequence-parallel --pipeline-model-parallel-size 2
     --expert-tensor-parallel-size 1"""

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from reftrain.subjects.megatron.hooks import Listener, Result
+from reftrain.subjects.megatron.rank.hooks import Listener, Result
 
 _APEX_EXTENSION = "fused_weight_gradient_mlp_cuda"
 

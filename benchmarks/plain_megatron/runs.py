@@ -10,11 +10,11 @@ import reftrain
 from reftrain.runner.leases import visible_gpus
 from reftrain.runner.ranks import local_ranks
 from reftrain.runner.supervisor import Supervisor, start_command
-from reftrain.subjects.megatron.cache import cache_folder
-from reftrain.subjects.megatron.rank import Orders, observer_in
-from reftrain.subjects.megatron.sources import Source
-from reftrain.subjects.megatron.start import environment_with, native_command
-from reftrain.subjects.megatron.trace.job import TracedJob
+from reftrain.subjects.megatron.fit.job import TracedJob
+from reftrain.subjects.megatron.rank.main import Orders, observer_in
+from reftrain.subjects.megatron.rank.start import environment_with, native_command
+from reftrain.subjects.megatron.releases.cache import cache_folder
+from reftrain.subjects.megatron.releases.sources import Source
 
 _TIMEOUT_SECONDS = 300
 Phases = list[dict[str, Any]]

@@ -8,9 +8,9 @@ from typing import Any
 from benchmarks.plain_megatron.runs import run_plainly
 from benchmarks.speed.clock import WARM_UP
 from reftrain.config.flags import Flags, without
-from reftrain.subjects.megatron.launch import launch_from_arguments
-from reftrain.subjects.megatron.sources import megatron_source
-from reftrain.subjects.megatron.trace.job import read_job
+from reftrain.subjects.megatron.fit.job import read_job
+from reftrain.subjects.megatron.job.launch import launch_from_arguments
+from reftrain.subjects.megatron.releases.sources import megatron_source
 
 RELEASE = "0.21.0"
 

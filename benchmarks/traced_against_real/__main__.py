@@ -21,11 +21,11 @@ from reftrain.errors import RunError
 from reftrain.record.model import mib
 from reftrain.report.progress import showing_progress
 from reftrain.report.text import aligned
-from reftrain.subjects.megatron.launch import launch_from_arguments
-from reftrain.subjects.megatron.sources import Source, megatron_source, python_path, transformer_engine_source
-from reftrain.subjects.megatron.trace.job import TracedJob, read_job
-from reftrain.subjects.megatron.trace.orders import STEPS
-from reftrain.subjects.megatron.trace.runs import Tracing
+from reftrain.subjects.megatron.fit.job import TracedJob, read_job
+from reftrain.subjects.megatron.fit.orders import STEPS
+from reftrain.subjects.megatron.fit.runs import Tracing
+from reftrain.subjects.megatron.job.launch import launch_from_arguments
+from reftrain.subjects.megatron.releases.sources import Source, megatron_source, python_path, transformer_engine_source
 
 TOLERANCE = 0.05
 FIGURES = [("scratch", "step"), ("resumed", "load"), ("resumed", "step")]

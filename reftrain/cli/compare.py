@@ -20,7 +20,7 @@ from reftrain.report.files import remove_reports, write_reports
 from reftrain.report.results import Finding, Results, Run
 from reftrain.report.text import shell_command
 from reftrain.subjects.choice import read_run
-from reftrain.subjects.megatron.explain import explain_run
+from reftrain.subjects.megatron.estimate.explain import explain_run
 
 GROUP = "compared runs"
 REPEAT = "repeat"

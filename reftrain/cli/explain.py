@@ -14,9 +14,9 @@ from reftrain.record.explanation import Explanation
 from reftrain.report.explanation import render
 from reftrain.report.files import remove_reports, write_explanation
 from reftrain.runner.platforms import refuse_where_megatron_cannot_run
-from reftrain.subjects.megatron.explain import explain_megatron
-from reftrain.subjects.megatron.launch import launch_from_arguments
-from reftrain.subjects.megatron.releases import TRAITS
+from reftrain.subjects.megatron.estimate.explain import explain_megatron
+from reftrain.subjects.megatron.job.launch import launch_from_arguments
+from reftrain.subjects.megatron.releases.known import TRAITS
 
 _USAGE = """%(prog)s LAUNCH_FILE [ARGUMENT...] [options] [--ranks N] [--without FLAG] [Megatron flags]
        %(prog)s [options] --nnodes N --nproc_per_node N pretrain_gpt.py Megatron flags
@@ -71,7 +71,7 @@ def _refuse_mixtures(options: argparse.Namespace) -> None:
 def _explanation(options: argparse.Namespace, launch: Launch, flags: Sequence[str]) -> Explanation:
     """The formulas answer sooner than either trace could be imported."""
     if options.megatron is not None:
-        from reftrain.subjects.megatron.trace.explain import Question, explain_by_tracing
+        from reftrain.subjects.megatron.fit.explain import Question, explain_by_tracing
 
         imbalance = options.imbalance or 1.0
         question = Question(options.megatron, options.transformer_engine, options.gpu, options.load_fix, imbalance)

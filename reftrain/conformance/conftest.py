@@ -10,7 +10,7 @@ from reftrain.runner.hardware import missing_hardware
 from reftrain.runner.ranks import start_server
 from reftrain.runner.runs import Subject
 from reftrain.runner.settings import Tier
-from reftrain.subjects.megatron.subject import Megatron
+from reftrain.subjects.megatron.suite.subject import Megatron
 from reftrain.subjects.reference.cases import cases_of, checks_of
 from reftrain.subjects.reference.subject import Reference
 

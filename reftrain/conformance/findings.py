@@ -186,7 +186,7 @@ class Collector:
 
     def _runs_shown(self) -> Results:
         from reftrain.subjects.choice import read_run
-        from reftrain.subjects.megatron.explain import explain_run
+        from reftrain.subjects.megatron.estimate.explain import explain_run
 
         runs = [Run(group, case, read_run(Path(path))) for (group, case), path in sorted(self._records.items())]
         # The formulas know neither tensor nor pipeline parallelism's loads, so they explain a run of the plain matrix.

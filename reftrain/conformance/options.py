@@ -57,7 +57,7 @@ def refuse_bad_options(config: pytest.Config) -> None:
     settings = settings_of(config)
     refuse_where_megatron_cannot_run(settings.megatron, settings.against)
     if settings.megatron:
-        from reftrain.subjects.megatron.subject import Megatron
+        from reftrain.subjects.megatron.suite.subject import Megatron
 
         Megatron(Path(), megatron_tier(config), settings)
         if settings.against:

@@ -6,7 +6,7 @@ import pytest
 
 from reftrain.conformance import planned
 from reftrain.conformance.options import megatron_tier, settings_of, settings_of_the_other
-from reftrain.subjects.megatron.subject import Megatron
+from reftrain.subjects.megatron.suite.subject import Megatron
 
 test_check = planned.test_check
 test_baseline = planned.test_baseline

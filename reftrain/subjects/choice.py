@@ -5,9 +5,9 @@ from pathlib import Path
 from reftrain.record.model import Record
 from reftrain.runner.runs import Subject
 from reftrain.runner.settings import Settings, Tier
-from reftrain.subjects.megatron import records as megatron_records
 from reftrain.subjects.megatron.logs.folder import read_files
-from reftrain.subjects.megatron.subject import Megatron
+from reftrain.subjects.megatron.suite import expectations as megatron_records
+from reftrain.subjects.megatron.suite.subject import Megatron
 from reftrain.subjects.reference import records as reference_records
 from reftrain.subjects.reference.subject import Reference
 

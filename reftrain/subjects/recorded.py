@@ -13,8 +13,8 @@ from reftrain.config.spec import Gather, spec_from_dict
 from reftrain.errors import RunError
 from reftrain.record.model import Record
 from reftrain.runner.runs import Subject
-from reftrain.subjects.megatron import cases as megatron_cases
-from reftrain.subjects.megatron.subject import known_failures_of
+from reftrain.subjects.megatron.suite import cases as megatron_cases
+from reftrain.subjects.megatron.suite.subject import known_failures_of
 from reftrain.subjects.reference import cases as reference_cases
 
 

@@ -5,7 +5,7 @@ import sys
 from unittest.mock import MagicMock, patch
 
 from reftrain.probe.hooks import after_import
-from reftrain.subjects.megatron.hooks import TRAINING
+from reftrain.subjects.megatron.rank.hooks import TRAINING
 
 # Bridge's `optim.py` imports these for other functions, and they would import all of Bridge's dependencies.
 UNUSED = ("megatron.bridge.training.config", "megatron.bridge.training.utils.optimizer_utils")

@@ -12,7 +12,7 @@ from reftrain.cli import main
 from reftrain.record.explanation import Explanation, Footprint
 from reftrain.record.model import Audit, PhaseAudit
 from reftrain.record.stored import read_record, write_record
-from reftrain.subjects.megatron import cases as megatron
+from reftrain.subjects.megatron.suite import cases as megatron
 from reftrain.subjects.reference import cases as reference
 from tests.helpers import DATA
 

@@ -15,7 +15,7 @@ from reftrain.record.stored import read_record, write_record
 from reftrain.report.for_programs import as_json
 from reftrain.report.results import Finding, Results, Run
 from reftrain.subjects.choice import read_run
-from reftrain.subjects.megatron.cases import cases_of, checks_of
+from reftrain.subjects.megatron.suite.cases import cases_of, checks_of
 from tests.helpers import DATA
 
 FORMAT_1 = DATA / "format-1"

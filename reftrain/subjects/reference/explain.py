@@ -12,7 +12,7 @@ from reftrain.config.resolve import resolve
 from reftrain.config.spec import Spec
 from reftrain.record.explanation import NO_FP8, NOT_SHARDED, Explanation, Footprint
 from reftrain.record.model import Record, in_mib
-from reftrain.subjects.megatron.launch import ranks_of
+from reftrain.subjects.megatron.job.launch import ranks_of
 from reftrain.subjects.reference import ledger
 from reftrain.subjects.reference.dry_run.jobs import with_gather
 

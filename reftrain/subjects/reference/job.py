@@ -11,7 +11,7 @@ from reftrain.config.launch_files.command import Launch
 from reftrain.config.resolve import resolve
 from reftrain.config.spec import Spec
 from reftrain.errors import InputError
-from reftrain.subjects.megatron.launch import read_launch, split_arguments
+from reftrain.subjects.megatron.job.launch import read_launch, split_arguments
 
 # torchrun sets these for each rank, and every rank must read the script alike.
 _PER_RANK = {"RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "WORLD_SIZE"}

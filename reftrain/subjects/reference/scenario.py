@@ -16,7 +16,7 @@ from reftrain.config.spec import Spec
 from reftrain.errors import InputError
 from reftrain.runner.leases import visible_gpus
 from reftrain.runner.settings import Settings, Tier
-from reftrain.subjects.megatron.launch import split_arguments
+from reftrain.subjects.megatron.job.launch import split_arguments
 from reftrain.subjects.reference.cases import MXFP8, STEPS, STEPS_AT_FULL_SIZE, cases_of, checks_of
 from reftrain.subjects.reference.job import Job, read_job
 from reftrain.subjects.scenarios import GB200, SCENARIO

@@ -15,7 +15,7 @@ from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 from reftrain.errors import InputError
 from reftrain.record.logged import Logged, Losses, Peaks
 from reftrain.record.model import Record
-from reftrain.subjects.megatron.arguments import Arguments
+from reftrain.subjects.megatron.logs.arguments import Arguments
 
 SOURCE = "TensorBoard"
 LOSS_TAG, PEAK_TAG, RESTING_TAG = "lm loss", "mem-max-allocated-bytes", "mem-allocated-bytes"

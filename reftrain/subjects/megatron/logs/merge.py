@@ -8,8 +8,8 @@ from pathlib import Path
 from reftrain.errors import InputError
 from reftrain.record.logged import Logged, Losses
 from reftrain.record.model import Record
-from reftrain.subjects.megatron.arguments import UNDER_TEST, Arguments
-from reftrain.subjects.megatron.releases import counts_first_loss_twice
+from reftrain.subjects.megatron.logs.arguments import UNDER_TEST, Arguments
+from reftrain.subjects.megatron.releases.known import counts_first_loss_twice
 
 
 def several_runs(folder: Path, first: Record, second: Record) -> InputError:

@@ -8,8 +8,15 @@ from typing import Literal
 from reftrain.config import catalog
 from reftrain.config.launch_files.command import Launch
 from reftrain.record.expected import Timeline
-from reftrain.subjects.megatron.argument_defaults import COPIES, DEFAULTS, OFF, PASSED_OVER, RENAMED, TURNED_OFF_BY
-from reftrain.subjects.megatron.releases import traits_of
+from reftrain.subjects.megatron.releases.argument_defaults import (
+    COPIES,
+    DEFAULTS,
+    OFF,
+    PASSED_OVER,
+    RENAMED,
+    TURNED_OFF_BY,
+)
+from reftrain.subjects.megatron.releases.known import traits_of
 
 UNDER_TEST: dict[str, Literal["gather", "resume"]] = {
     **dict.fromkeys(("fp8_param_gather", "fp8_param", "reuse_grad_buf_for_mxfp8_param_ag"), "gather"),

@@ -21,7 +21,7 @@ from reftrain import load_fix
 from reftrain.config.spec import Spec
 from reftrain.probe.hooks import after_import
 from reftrain.runner import guard
-from reftrain.subjects.megatron import hooks, repairs
+from reftrain.subjects.megatron.rank import hooks, repairs
 
 PROBED = "probed.json"  # the probe's part of the record, in the run's folder
 # The variables that move the libraries' caches, and where those are otherwise.

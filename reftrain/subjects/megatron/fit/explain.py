@@ -13,8 +13,12 @@ from reftrain.emulator.gpus import GPUS
 from reftrain.errors import InputError, ReftrainError, RunError
 from reftrain.record.explanation import NO_FP8, NOT_SHARDED, Explanation, Footprint
 from reftrain.report.progress import showing_progress
-from reftrain.subjects.megatron.explain import LOAD_FIX
-from reftrain.subjects.megatron.sources import (
+from reftrain.subjects.megatron.estimate.explain import LOAD_FIX
+from reftrain.subjects.megatron.fit import verdict
+from reftrain.subjects.megatron.fit.job import TracedJob, read_job
+from reftrain.subjects.megatron.fit.orders import Failure, Outcome, Trace
+from reftrain.subjects.megatron.fit.runs import Tracing
+from reftrain.subjects.megatron.releases.sources import (
     Source,
     entry_script,
     megatron_source,
@@ -22,11 +26,6 @@ from reftrain.subjects.megatron.sources import (
     python_path,
     transformer_engine_source,
 )
-from reftrain.subjects.megatron.trace import verdict
-from reftrain.subjects.megatron.trace.job import TracedJob, read_job
-from reftrain.subjects.megatron.trace.known_bugs import warnings_for
-from reftrain.subjects.megatron.trace.orders import Failure, Outcome, Trace
-from reftrain.subjects.megatron.trace.runs import Tracing
 
 _FIXED_LOAD = "load-fix"
 _FOR_BLACKWELL = ("mxfp8", "nvfp4")
@@ -58,7 +57,7 @@ def explain_by_tracing(launch: Launch, arguments: Sequence[str], question: Quest
     question = replace(question, gpu=gpu, load_fix=question.load_fix or launch.applies_load_fix)
     with Tracing(_folders_for(job, megatron, engine), gpu, job.environment) as tracing:
         job = _accepted(job, tracing, megatron, is_from_a_log=launch.is_from_a_log)
-        warnings = [*job.cautions, *warnings_for(job, megatron.version)]
+        warnings = [*job.cautions, *job.known_bugs(megatron.version)]
         traces, found = _trace_all(job, question, tracing)
         refusal = found[_name(job, "scratch")][0].failure
         advice = job.advised_by(refusal.message) if refusal and refusal.phase in ("parser", "build") else []

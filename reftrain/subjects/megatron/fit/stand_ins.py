@@ -10,8 +10,8 @@ from torch import Tensor
 from reftrain import emulator
 from reftrain.emulator.device import unseen
 from reftrain.emulator.tensors import monkeypatch
-from reftrain.subjects.megatron.rank import import_megatron
-from reftrain.subjects.megatron.trace import inputs
+from reftrain.subjects.megatron.fit import inputs
+from reftrain.subjects.megatron.rank.main import import_megatron
 
 
 def _share_storage(emptied: Tensor, recomputed: Tensor) -> None:

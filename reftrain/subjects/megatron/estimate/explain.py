@@ -9,12 +9,12 @@ from reftrain.config.launch_files.command import Launch
 from reftrain.errors import InputError
 from reftrain.record.explanation import NO_FP8, NOT_SHARDED, Explanation, Footprint
 from reftrain.record.model import Record, in_mib
-from reftrain.subjects.megatron import formulas
-from reftrain.subjects.megatron.arguments import Arguments
-from reftrain.subjects.megatron.launch import is_fine_tuning, ranks_of
-from reftrain.subjects.megatron.memory_flags import memory_flags
-from reftrain.subjects.megatron.releases import Traits, tells_its_release, traits_of
-from reftrain.subjects.megatron.spec import MegatronSpec, resolve_megatron
+from reftrain.subjects.megatron.estimate import formulas
+from reftrain.subjects.megatron.estimate.memory_flags import memory_flags
+from reftrain.subjects.megatron.estimate.spec import MegatronSpec, resolve_megatron
+from reftrain.subjects.megatron.job.launch import is_fine_tuning, ranks_of
+from reftrain.subjects.megatron.logs.arguments import Arguments
+from reftrain.subjects.megatron.releases.known import Traits, tells_its_release, traits_of
 
 _TRACE_IT = "What the formulas cannot answer, --megatron SOURCE can: it traces Megatron itself, activations included."
 LOAD_FIX = "To keep the load near the bytes at rest: torchrun ... -m reftrain.load_fix pretrain_gpt.py FLAGS..."

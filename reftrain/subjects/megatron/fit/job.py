@@ -13,12 +13,13 @@ from reftrain.config.flags import HIDDEN, Flags, group, left_out, removed, witho
 from reftrain.config.launch_files.command import Launch
 from reftrain.config.resolve import vocabulary
 from reftrain.errors import InputError
-from reftrain.subjects.megatron.job import environment_of, find_entry
-from reftrain.subjects.megatron.launch import is_fine_tuning, ranks_of
-from reftrain.subjects.megatron.releases import traits_of_version
-from reftrain.subjects.megatron.sources import Source, entry_script
-from reftrain.subjects.megatron.trace.flags import REFUSED, is_ignored, nearest_form
-from reftrain.subjects.megatron.trace.orders import CHECKPOINTS, STEPS, Trace, TracerSettings
+from reftrain.subjects.megatron.fit.orders import CHECKPOINTS, STEPS, Trace, TracerSettings
+from reftrain.subjects.megatron.job.flags import REFUSED, is_ignored, nearest_form
+from reftrain.subjects.megatron.job.job import environment_of, find_entry
+from reftrain.subjects.megatron.job.launch import is_fine_tuning, ranks_of
+from reftrain.subjects.megatron.releases.known import traits_of_version
+from reftrain.subjects.megatron.releases.known_bugs import warnings_for
+from reftrain.subjects.megatron.releases.sources import Source, entry_script
 
 _SIZES = tuple(f"{kind}-parallel-size" for kind in ("tensor-model", "pipeline-model", "context", "expert-model"))
 _VIRTUAL = ("num-layers-per-virtual-pipeline-stage", "num-virtual-stages-per-pipeline-rank")
@@ -84,9 +85,8 @@ class TracedJob:
     def can_gather(self) -> bool:
         return self.recipe is not None and self.given.has("use-distributed-optimizer")
 
-    @property
-    def evaluates(self) -> bool:
-        return "eval-iters" in self.given.doubts() or self.given.get("eval-iters") != "0"
+    def known_bugs(self, version: str) -> list[str]:
+        return warnings_for(self.given, version, mxfp8_gather=self.recipe == "mxfp8" and self.gathers)
 
     @property
     def loads(self) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from reftrain.config import catalog
 from reftrain.config.flags import Flags
-from reftrain.subjects.megatron.layer_patterns import PATTERN_FLAGS, count_stages, shortened_pattern
+from reftrain.subjects.megatron.job.layer_patterns import PATTERN_FLAGS, count_stages, shortened_pattern
 
 # Each stays a multiple of MXFP8's 32 when two tensor-parallel ranks share it.
 WIDTHS = {"hidden-size": 128, "ffn-hidden-size": 256}

@@ -10,8 +10,8 @@ from reftrain.errors import InputError
 from reftrain.files import read_as
 from reftrain.record.expected import Expected
 from reftrain.record.model import Record
-from reftrain.subjects.megatron.arguments import UNDER_TEST, Arguments
-from reftrain.subjects.megatron.explain import load_advice, predicted_savings
+from reftrain.subjects.megatron.estimate.explain import load_advice, predicted_savings
+from reftrain.subjects.megatron.logs.arguments import UNDER_TEST, Arguments
 
 # Restated here, so that Megatron's own choice can be wrong.
 _FP8_LAYERS = r"\.linear_\w+\.weight\d*( |$)"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from reftrain.subjects.megatron.spec import MegatronSpec
+from reftrain.subjects.megatron.estimate.spec import MegatronSpec
 
 
 @dataclass(frozen=True)

@@ -20,10 +20,8 @@ from reftrain.emulator.tensors import monkeypatch
 from reftrain.files import without_colours
 from reftrain.probe.recorder import PhaseMemory
 from reftrain.record.explanation import LIBRARIES, Footprint
-from reftrain.subjects.megatron.adapter import MegatronAdapter
-from reftrain.subjects.megatron.hooks import FUNCTIONS, Listener, Model, Result
-from reftrain.subjects.megatron.trace import checkpoint, inputs, pipeline, routing
-from reftrain.subjects.megatron.trace.orders import (
+from reftrain.subjects.megatron.fit import checkpoint, inputs, pipeline, routing
+from reftrain.subjects.megatron.fit.orders import (
     CHECKPOINTS,
     OUTCOME,
     STEPS,
@@ -32,7 +30,9 @@ from reftrain.subjects.megatron.trace.orders import (
     TracerSettings,
     read_outcome,
 )
-from reftrain.subjects.megatron.trace.terms import Terms
+from reftrain.subjects.megatron.fit.terms import Terms
+from reftrain.subjects.megatron.rank.adapter import MegatronAdapter
+from reftrain.subjects.megatron.rank.hooks import FUNCTIONS, Listener, Model, Result
 
 _LONGEST_MESSAGE = 600
 _OURS = str(Path(__file__).parents[1])

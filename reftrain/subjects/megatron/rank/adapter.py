@@ -18,9 +18,9 @@ from reftrain.config.terms import Owner
 from reftrain.probe.adapter import Recipe, WeightFormat
 from reftrain.probe.digest import Rows, Shard
 from reftrain.record.model import Part
-from reftrain.subjects.megatron.fp8_tensors import is_quantized, parts_of
-from reftrain.subjects.megatron.hooks import Model
-from reftrain.subjects.megatron.names import Named, named_tensors
+from reftrain.subjects.megatron.rank.fp8_tensors import is_quantized, parts_of
+from reftrain.subjects.megatron.rank.hooks import Model
+from reftrain.subjects.megatron.rank.names import Named, named_tensors
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 

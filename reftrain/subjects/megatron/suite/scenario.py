@@ -1,7 +1,6 @@
 """From a Megatron and a launch script to the command of each case. Flags that reftrain does not know pass through."""
 
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,10 +13,11 @@ from reftrain.config.flags import Flags, without
 from reftrain.config.launch_files.command import Launch
 from reftrain.config.spec import Gather
 from reftrain.errors import InputError
-from reftrain.subjects.megatron.cases import EVALUATE_AT, RESUME_AT, STEPS
-from reftrain.subjects.megatron.launch import read_launch, split_arguments
-from reftrain.subjects.megatron.shrink import Shrunk, shrink
-from reftrain.subjects.megatron.sources import Source, entry_script
+from reftrain.subjects.megatron.job.job import environment_of, find_entry
+from reftrain.subjects.megatron.job.launch import read_launch, split_arguments
+from reftrain.subjects.megatron.job.shrink import Shrunk, shrink
+from reftrain.subjects.megatron.releases.sources import Source
+from reftrain.subjects.megatron.suite.cases import EVALUATE_AT, RESUME_AT, STEPS
 from reftrain.subjects.scenarios import MEGATRON
 
 # On real GPUs the built-in job must outweigh the libraries' workspaces, and its load its steps.
@@ -25,8 +25,6 @@ from reftrain.subjects.scenarios import MEGATRON
 _WIDER = """--hidden-size 1024 --num-attention-heads 8 --kv-channels 96 --seq-length 512 --vocab-size 6399
     --num-experts 8 --moe-router-num-groups 4 --moe-ffn-hidden-size 2048 --ddp-bucket-size 4000000
     --without moe-permute-fusion"""
-# Megatron's deterministic mode insists on these.
-_DETERMINISTIC = {"NCCL_ALGO": "Ring", "NVTE_ALLOW_NONDETERMINISTIC_ALGO": "0", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
 # Whatever writes somewhere, reads another checkpoint, or decides when a run saves and stops.
 _OURS_TO_DECIDE = """save load ckpt-step finetune no-load-optim no-save-optim pretrained-checkpoint async-save
     save-interval save-retain-interval persistent-save-interval non-persistent-save-interval non-persistent-ckpt-type
@@ -47,29 +45,7 @@ _NO_CLIPPING = (
     "and clipping would pass that rounding on to the weights."
 )
 _FP8_FLAGS = ("fp8-format", "fp8-recipe", "moe-router-padding-for-fp8")
-_PLACEMENT = re.compile(r"(LOCAL_|NODE_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_\w+|CUDA_VISIBLE_DEVICES")
 _KINDS = catalog.KINDS | {"fp8-recipe": catalog.TEXT}
-
-
-def find_entry(launch: Launch, megatron: Source) -> Path | None:
-    """In Megatron's folder, wherever the script says; or else the user's own, beside the script or here."""
-    named = Path(unknown.known_part(launch.entry))
-    places = [megatron.folder.joinpath(*named.parts[start:]) for start in range(named.is_absolute(), len(named.parts))]
-    if launch.folder:
-        places += [launch.folder / named, named.absolute()]
-    for path in places:
-        if path.is_file():
-            return path
-    return entry_script(megatron) if named.name == "pretrain_gpt.py" else None
-
-
-def environment_of(launch: Launch, flags: Flags) -> dict[str, str]:
-    """What the script exports, where that is known and is not the launcher's to say."""
-    values = {name: unknown.as_shell_sees(value) for name, value in launch.exported.items()}
-    exported = {name: value for name, value in values.items() if value and not _PLACEMENT.fullmatch(name)}
-    if flags.has("deterministic-mode"):
-        return {name: os.environ.get(name, value) for name, value in _DETERMINISTIC.items()} | exported
-    return exported
 
 
 @dataclass(frozen=True)

@@ -3,28 +3,32 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from reftrain.subjects.megatron.releases import series
-from reftrain.subjects.megatron.trace.job import TracedJob
+from reftrain.config.flags import Flags
+from reftrain.subjects.megatron.releases.known import series
 
 
 class _Bug(NamedTuple):
     number: int
     minors: range  # of the releases 0.N
     needs_mxfp8_gather: bool
-    is_met: Callable[[TracedJob], bool]
+    is_met: Callable[[Flags], bool]
     effect: str
 
 
-def _overlaps(job: TracedJob) -> bool:
-    return job.given.has("overlap-param-gather")
+def _overlaps(flags: Flags) -> bool:
+    return flags.has("overlap-param-gather")
 
 
-def _has_two_optimizers(job: TracedJob) -> bool:
-    return job.size("expert-model") > 1
+def _evaluates(flags: Flags) -> bool:
+    return "eval-iters" in flags.doubts() or flags.get("eval-iters") != "0"
 
 
-def _reloads_masters(job: TracedJob) -> bool:
-    return job.loads and job.given.has("load-main-params-from-ckpt")
+def _has_two_optimizers(flags: Flags) -> bool:
+    return bool(flags.get("expert-model-parallel-size", 1) > 1)
+
+
+def _reloads_masters(flags: Flags) -> bool:
+    return (flags.has("load") or flags.has("pretrained-checkpoint")) and flags.has("load-main-params-from-ckpt")
 
 
 _MASTERS = "the masters are built from FP8 weights, in spite of --load-main-params-from-ckpt"
@@ -33,14 +37,14 @@ _BUGS = (
         1,
         range(14, 18),
         True,
-        lambda job: _has_two_optimizers(job) and not _overlaps(job),
+        lambda flags: _has_two_optimizers(flags) and not _overlaps(flags),
         "MXFP8 gather without --overlap-param-gather sets the dense weights to zero",
     ),
     _Bug(
         2,
         range(14, 17),
         True,
-        lambda job: True,
+        lambda flags: True,
         "MXFP8 gather scrambles the weights if any parameter's size is not a multiple of 64",
     ),
     _Bug(
@@ -50,39 +54,38 @@ _BUGS = (
         4,
         range(14, 19),
         True,
-        lambda job: _overlaps(job) and job.given.has("save"),
+        lambda flags: _overlaps(flags) and flags.has("save"),
         "a save with MXFP8 gather and overlap corrupts the next step",
     ),
     _Bug(
         5,
         range(14, 19),
         True,
-        lambda job: _overlaps(job) and job.evaluates,
+        lambda flags: _overlaps(flags) and _evaluates(flags),
         "an evaluation with MXFP8 gather and overlap corrupts the next step",
     ),
-    _Bug(6, range(14, 18), True, lambda job: _reloads_masters(job) and _has_two_optimizers(job), _MASTERS),
+    _Bug(6, range(14, 18), True, lambda flags: _reloads_masters(flags) and _has_two_optimizers(flags), _MASTERS),
     _Bug(
         6,
         range(19, 20),
         True,
-        lambda job: _reloads_masters(job) and not job.given.has("no-stream-ckpt-dequant"),
+        lambda flags: _reloads_masters(flags) and not flags.has("no-stream-ckpt-dequant"),
         _MASTERS,
     ),
     _Bug(
         7,
         range(14, 20),
         False,
-        lambda job: job.given.has("moe-router-enable-expert-bias") and job.given.has("bf16"),
+        lambda flags: flags.has("moe-router-enable-expert-bias") and flags.has("bf16"),
         "the router counts tokens in bf16, which rounds the counts that move the expert bias",
     ),
 )
 
 
-def warnings_for(job: TracedJob, version: str) -> list[str]:
+def warnings_for(flags: Flags, version: str, *, mxfp8_gather: bool) -> list[str]:
     major, minor = series(version)
-    mxfp8_gather = job.recipe == "mxfp8" and job.gathers
     return [
         f"In stock Megatron {major}.{minor}, {bug.effect} (bug {bug.number} in docs/verdicts.md)."
         for bug in _BUGS
-        if major == 0 and minor in bug.minors and (mxfp8_gather or not bug.needs_mxfp8_gather) and bug.is_met(job)
+        if major == 0 and minor in bug.minors and (mxfp8_gather or not bug.needs_mxfp8_gather) and bug.is_met(flags)
     ]

@@ -7,8 +7,8 @@ from typing import Literal
 
 from reftrain.config.flags import Flags
 from reftrain.config.resolve import require, require_multiple, vocabulary
-from reftrain.subjects.megatron.memory_flags import MUST_BE_NEUTRAL, UNMODELLED_LOADS
-from reftrain.subjects.megatron.releases import Traits
+from reftrain.subjects.megatron.estimate.memory_flags import MUST_BE_NEUTRAL, UNMODELLED_LOADS
+from reftrain.subjects.megatron.releases.known import Traits
 
 _LONGEST_PATTERN = 4096
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from reftrain.subjects.megatron.parameters import Parameter, stage_parameters
-from reftrain.subjects.megatron.spec import MegatronSpec
+from reftrain.subjects.megatron.estimate.parameters import Parameter, stage_parameters
+from reftrain.subjects.megatron.estimate.spec import MegatronSpec
 
 Terms = dict[str, int]
 

@@ -17,7 +17,7 @@ from reftrain.config.launch_files.shell_launch import INSTEAD, entry_position, r
 from reftrain.config.launch_files.yaml_launch import read_yaml_launch
 from reftrain.errors import InputError
 from reftrain.files import LONGEST_TEXT, open_text, require_text, too_long, without_colours, without_holes
-from reftrain.subjects.megatron.arguments import Arguments
+from reftrain.subjects.megatron.logs.arguments import Arguments
 
 _TOKENIZER_SIZE = re.compile(r"padded vocab \(size: (\d+)\)")
 _FLAG, _COMMENT = re.compile(r"--[\w-]+"), re.compile(r"(^|\s)#.*")

@@ -19,11 +19,11 @@ from reftrain.errors import InputError, RunError
 from reftrain.files import make_folder
 from reftrain.report.progress import ShowProgress
 from reftrain.runner.supervisor import POLL_SECONDS, Supervisor
-from reftrain.subjects.megatron.cache import cache_folder
-from reftrain.subjects.megatron.rank import InRank, Orders
-from reftrain.subjects.megatron.start import Emulation
-from reftrain.subjects.megatron.trace import inputs
-from reftrain.subjects.megatron.trace.orders import CHECKPOINTS, OUTCOME, Failure, Outcome, Trace, read_outcome
+from reftrain.subjects.megatron.fit import inputs
+from reftrain.subjects.megatron.fit.orders import CHECKPOINTS, OUTCOME, Failure, Outcome, Trace, read_outcome
+from reftrain.subjects.megatron.rank.main import InRank, Orders
+from reftrain.subjects.megatron.rank.start import Emulation
+from reftrain.subjects.megatron.releases.cache import cache_folder
 
 _MOST_AT_ONCE = 8  # each takes some hundreds of megabytes
 _KEPT_SECONDS = 30 * 24 * 3600  # after a trace's last use

@@ -17,10 +17,10 @@ from packaging.version import InvalidVersion, Version
 
 from reftrain.errors import InputError
 from reftrain.files import read_text
-from reftrain.subjects.megatron.cache import Say, Wheel, cached, unpacked
-from reftrain.subjects.megatron.releases import FIRST_WHEEL_THAT_TRAINS, RELEASES, release_of, series
+from reftrain.subjects.megatron.releases.cache import Say, Wheel, cached, unpacked
+from reftrain.subjects.megatron.releases.known import FIRST_WHEEL_THAT_TRAINS, RELEASES, release_of, series
 
-OUR_ENTRY_SCRIPT = Path(__file__).with_name("entry.py")
+OUR_ENTRY_SCRIPT = Path(__file__).parents[1] / "rank/entry.py"
 
 
 # Each is imported under its project's name, and depends on no other package.

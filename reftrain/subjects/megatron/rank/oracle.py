@@ -30,9 +30,9 @@ from reftrain.probe.oracle import (
     step_errors,
 )
 from reftrain.probe.recorder import Probe
-from reftrain.subjects.megatron.adapter import MegatronAdapter
 from reftrain.subjects.megatron.checkpoints.tensors import IN_A_LAYER, OUTSIDE_LAYERS
-from reftrain.subjects.megatron.hooks import Model
+from reftrain.subjects.megatron.rank.adapter import MegatronAdapter
+from reftrain.subjects.megatron.rank.hooks import Model
 
 _PLAIN_NAMES = {theirs: ours for ours, theirs in OUTSIDE_LAYERS.items()} | {
     theirs: ours for ours, spellings in IN_A_LAYER.items() for theirs in spellings

@@ -29,22 +29,27 @@ from reftrain.runner.ranks import local_ranks
 from reftrain.runner.runs import Runs, Subject
 from reftrain.runner.settings import Settings, Tier, split_words
 from reftrain.runner.supervisor import LAUNCHER, Start, Supervisor, start_command
-from reftrain.subjects.megatron.cache import cache_folder
-from reftrain.subjects.megatron.cases import ASYNCHRONOUS, STEPS, UNFUSED, cases_of, checks_of
-from reftrain.subjects.megatron.hooks import Listener
-from reftrain.subjects.megatron.job import Hardware, MegatronJob
 from reftrain.subjects.megatron.logs.folder import read_files
 from reftrain.subjects.megatron.logs.stdout import read_log
-from reftrain.subjects.megatron.rank import PROBED, InRank, Orders, ProbeSettings, observer_in
-from reftrain.subjects.megatron.records import with_expectations
-from reftrain.subjects.megatron.releases import release_of, series
-from reftrain.subjects.megatron.sources import OUR_ENTRY_SCRIPT, megatron_source, python_path, transformer_engine_source
-from reftrain.subjects.megatron.start import BOOT, Emulation, environment_with, native_command
+from reftrain.subjects.megatron.rank.hooks import Listener
+from reftrain.subjects.megatron.rank.main import PROBED, InRank, Orders, ProbeSettings, observer_in
+from reftrain.subjects.megatron.rank.start import BOOT, Emulation, environment_with, native_command
+from reftrain.subjects.megatron.releases.cache import cache_folder
+from reftrain.subjects.megatron.releases.known import release_of, series
+from reftrain.subjects.megatron.releases.sources import (
+    OUR_ENTRY_SCRIPT,
+    megatron_source,
+    python_path,
+    transformer_engine_source,
+)
+from reftrain.subjects.megatron.suite.cases import ASYNCHRONOUS, STEPS, UNFUSED, cases_of, checks_of
+from reftrain.subjects.megatron.suite.expectations import with_expectations
+from reftrain.subjects.megatron.suite.scenario import Hardware, MegatronJob
 from reftrain.trainer.checkpoint.folders import iteration_folder
 from reftrain.trainer.data.corpus import builtin_corpus, write_corpus
 
-STOCK = Path(__file__).with_name("stock.toml")
-_PROBING = "reftrain.subjects.megatron.probing"
+STOCK = Path(__file__).parents[1] / "releases/stock.toml"
+_PROBING = "reftrain.subjects.megatron.rank.probing"
 _PACKAGE = Path(reftrain.__file__).parent
 
 

@@ -1,0 +1,1 @@
+"""From a launch file to the flags of a run."""

@@ -1,0 +1,1 @@
+"""What differs between the releases of Megatron and Transformer Engine, and fetching them."""

@@ -1,0 +1,1 @@
+"""Megatron as the suite's subject."""
