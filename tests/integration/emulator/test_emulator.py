@@ -22,7 +22,7 @@ import torch.distributed as dist
 from reftrain import emulator
 from reftrain.emulator import nccl
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[3]
 SCENARIOS = {}
 REFUSALS = {}
 
@@ -114,7 +114,7 @@ def the_meter_counts_the_gpus_bytes_and_names_their_lines():
     assert (meter.current(), meter.peak()) == (4000, 6000)
     assert (torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()) == (4000, 6000)
     assert torch.cuda.memory_stats()["requested_bytes.all.peak"] == 6000
-    assert meter.alive_at_peak()[1].line.startswith(f"tests/test_emulator.py:{line} ")
+    assert meter.alive_at_peak()[1].line.startswith(f"tests/integration/emulator/test_emulator.py:{line} ")
     torch.cuda.reset_peak_memory_stats()
     assert meter.aside(lambda: (torch.ones(1000, device="cuda") + kept).sum().item()) == 1000
     assert meter.peak() == 4000
@@ -373,7 +373,7 @@ def serve():
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    command = [sys.executable, "-m", "tests.test_emulator"]
+    command = [sys.executable, "-m", "tests.integration.emulator.test_emulator"]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=ROOT, env=environment, **pipes) as server:

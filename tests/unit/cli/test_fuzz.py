@@ -24,9 +24,9 @@ from reftrain.trainer.data.build import Documents, build
 from reftrain.trainer.data.corpus import open_corpus, write_corpus
 from reftrain.trainer.data.samples import Part, Samples, check_parts
 from tests.helpers import DATA, job_of
-from tests.test_launch_files import LOG, MXFP8, YAML
-from tests.test_launch_scripts import KNOWN, RUN, assert_reads_as_bash
-from tests.test_megatron_logs import EVENTS, golden
+from tests.unit.config.test_launch_files import LOG, MXFP8, YAML
+from tests.unit.config.test_launch_scripts import KNOWN, RUN, assert_reads_as_bash
+from tests.unit.subjects.megatron.logs.test_megatron_logs import EVENTS, golden
 
 FUZZ = int(os.environ.get("FUZZ", "0"))
 

@@ -12,7 +12,7 @@ from reftrain.cli import main
 from reftrain.subjects.reference.cases import BASELINE, cases_of
 from reftrain.subjects.reference.records import _chosen, with_expectations
 
-COMMITTED = Path(__file__).parents[1] / "baselines"
+COMMITTED = Path(__file__).parents[3] / "baselines"
 
 
 @pytest.fixture

@@ -119,10 +119,10 @@ def test_each_sign_of_progress_earns_the_whole_timeout_again(tmp_path):
 def test_stopping_the_parent_leaves_no_process(tmp_path, stop):
     program = (
         "import sys; from functools import partial; from pathlib import Path;"
-        "from tests.test_ranks import misbehave, run_ranks;"
+        "from tests.integration.runner.test_ranks import misbehave, run_ranks;"
         "run_ranks(partial(misbehave, 'hangs', Path(sys.argv[1])), 3, logs=Path(sys.argv[1]))"
     )
-    options = {"cwd": Path(__file__).parents[1], "start_new_session": True, "stderr": subprocess.DEVNULL}
+    options = {"cwd": Path(__file__).parents[3], "start_new_session": True, "stderr": subprocess.DEVNULL}
     restore = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job inherits it ignored
     parent = subprocess.Popen([sys.executable, "-c", program, tmp_path], preexec_fn=restore, **options)
     eventually(lambda: len(list(tmp_path.glob("*.pid"))) == 6)

@@ -12,7 +12,7 @@ from statistics import median
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[3]
 RECORDING = ROOT.parent / "shared" / "recordings" / "trajectory"
 RANKS = 4
 # Relative errors while the weights are still all but the same: far below bf16's rounding of one value (2^-9) for

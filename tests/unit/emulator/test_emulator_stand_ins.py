@@ -60,7 +60,7 @@ def gemm(a, b, layout, out=None, bias=None, accumulate=False, gelu=False):
 
 
 def test_quantize_gives_the_bytes_that_transformer_engine_gave():
-    recorded = np.load(Path(__file__).parent / "data" / "te-quantize.npz")
+    recorded = np.load(Path(__file__).parents[2] / "data" / "te-quantize.npz")
     tensor = quantized(torch.from_numpy(recorded["input_bf16_bits"].view(np.int16)).view(torch.bfloat16))
     np.testing.assert_array_equal(tensor._rowwise_data, recorded["row_data"])
     np.testing.assert_array_equal(tensor._rowwise_scale_inv, recorded["row_scales"])

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 WITHOUT_TORCH = ["config", "record", "checks", "report", "runner", "cli", "trainer/data"]
 # A rank on another machine has only what torch brings along.
 NOT_IN_RANKS = ["bs4", "msgspec", "platformdirs", "pynvml", "pytest", "rich", "tensorboard", "tree_sitter", "yaml"]
