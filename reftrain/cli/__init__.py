@@ -54,8 +54,8 @@ def _train(arguments: Sequence[str]) -> None:
         print(_train_help())
         return
 
-    from reftrain.cli.train import train
     from reftrain.subjects.reference.job import read_job
+    from reftrain.subjects.reference.start import train
 
     train(read_job(arguments))
 

@@ -26,12 +26,10 @@ from reftrain.errors import CheckError, InputError, RunError
 from reftrain.files import make_folder, replacing
 from reftrain.record.model import Record
 from reftrain.report.text import aligned, visible
-from reftrain.runner.hardware import missing_hardware
-from reftrain.runner.platforms import refuse_where_megatron_cannot_run
+from reftrain.runner.platforms import missing_hardware, refuse_where_megatron_cannot_run
 from reftrain.runner.runs import Subject
 from reftrain.runner.settings import TIERS, Settings
-from reftrain.subjects.choice import read_run, subject_of
-from reftrain.subjects.recorded import Recorded
+from reftrain.subjects.choice import Recorded, read_run, subject_of
 
 _CHANGES_SHOWN = 12
 

@@ -6,7 +6,7 @@ import pytest
 
 from reftrain.conformance.findings import FINDING_DRAFT, FindingDraft
 from reftrain.conformance.options import megatron_tier, settings_of
-from reftrain.runner.hardware import missing_hardware
+from reftrain.runner.platforms import missing_hardware
 from reftrain.runner.ranks import start_server
 from reftrain.runner.runs import Subject
 from reftrain.runner.settings import Tier

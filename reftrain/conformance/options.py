@@ -8,9 +8,8 @@ import pytest
 
 from reftrain.errors import InputError
 from reftrain.files import make_folder
-from reftrain.runner.hardware import missing_hardware
 from reftrain.runner.leases import visible_gpus
-from reftrain.runner.platforms import refuse_where_megatron_cannot_run
+from reftrain.runner.platforms import missing_hardware, refuse_where_megatron_cannot_run
 from reftrain.runner.settings import Settings, Tier
 
 PREFIX = "reftrain-"

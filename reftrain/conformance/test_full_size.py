@@ -14,7 +14,7 @@ from reftrain.record.model import Record
 from reftrain.record.stored import write_record
 from reftrain.runner.runs import Runs
 from reftrain.subjects.reference.cases import REPORTERS_ARMS
-from reftrain.subjects.reference.dry_run.trace import trace
+from reftrain.subjects.reference.dry_run import trace
 from reftrain.subjects.reference.job import read_job
 from reftrain.subjects.reference.ledger import fullest_rank
 from reftrain.subjects.reference.records import with_expectations

@@ -15,8 +15,7 @@ from reftrain import __version__
 from reftrain.config.terms import Evaluation, Owner, PhaseName, Step
 from reftrain.probe.adapter import Adapter
 from reftrain.probe.digest import Fingerprint, combine, digest_of, share_of
-from reftrain.probe.host_bytes import host_bytes
-from reftrain.probe.meter import CudaMeter, LiveBytesMeter, Meter, recording_history
+from reftrain.probe.meter import CudaMeter, LiveBytesMeter, Meter, host_bytes, recording_history
 from reftrain.probe.weights import WeightWatch
 from reftrain.record.model import Audit, Phase, PhaseAudit, Rank, Record, State, first_forward
 

@@ -24,10 +24,10 @@ def remove_reports(folder: Path, *, records_too: bool = False) -> None:
 
 def write_reports(results: Results, folder: Path) -> None:
     """All of them, or none."""
-    from reftrain.report import for_programs, markdown, page  # the plugin imports this file in every pytest run
+    from reftrain.report import for_programs, page  # the plugin imports this file in every pytest run
 
-    texts = [render(results) for render in (for_programs.as_json, for_programs.as_junit, markdown.render, page.render)]
-    _write_all(folder, dict(zip(_NAMES, texts, strict=True)))
+    renderers = for_programs.as_json, for_programs.as_junit, for_programs.as_markdown, page.render
+    _write_all(folder, {name: render(results) for name, render in zip(_NAMES, renderers, strict=True)})
 
 
 def write_explanation(explanation: Explanation, folder: Path) -> None:

@@ -23,10 +23,9 @@ from reftrain.trainer.model.layers import PlainLinear
 from reftrain.trainer.model.mxfp8_linear import MXFP8Linear
 from reftrain.trainer.model.router import update_bias
 from reftrain.trainer.mxfp8 import E4M3, E5M2
-from reftrain.trainer.parallel.buckets import build_buckets, weights_of
+from reftrain.trainer.parallel.buckets import Piece, build_buckets, state_pieces, weights_of
 from reftrain.trainer.parallel.dispatch import ExpertDispatcher
 from reftrain.trainer.parallel.world import World
-from reftrain.trainer.state import Piece, state_pieces
 
 
 class Trainer:

@@ -20,7 +20,7 @@ def import_without(missing, modules):
 def test_reading_planning_judging_and_reporting_load_no_torch():
     paths = [path for folder in WITHOUT_TORCH for path in (ROOT / "reftrain" / folder).rglob("*.py")]
     modules = [".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__") for path in paths]
-    others = ["plugin", "subjects.reference.explain", "trainer.checkpoint.manifest"]
+    others = ["plugin", "subjects.reference.explain", "trainer.checkpoint.resume"]
     import_without(["torch"], [*modules, *(f"reftrain.{name}" for name in others)])
 
 

@@ -13,9 +13,8 @@ from pathlib import Path
 from tree_sitter import Node
 
 from reftrain.config import unknown
-from reftrain.config.launch_files import shell_tests
 from reftrain.config.launch_files.shell_syntax import arguments, first_error, here_document, operands, parse, source_of
-from reftrain.config.launch_files.shell_words import PARSING_COST, Scope
+from reftrain.config.launch_files.shell_words import PARSING_COST, Scope, evaluate_test, negate
 from reftrain.errors import InputError
 from reftrain.files import read_text
 
@@ -140,7 +139,7 @@ class _Reader:
             case "test_command":
                 return self._test(node)
             case "negated_command":
-                return shell_tests.negate(self._statement(children[0]))
+                return negate(self._statement(children[0]))
             case "list":
                 return self._list(node)
             case "if_statement":
@@ -239,7 +238,7 @@ class _Reader:
                 code = "".join(rest)
                 raise _Leave(how, self.scope.place(node), code == "0" if code.isdecimal() else None)
             case ["test", *rest]:
-                return shell_tests.evaluate(rest, patterns=False)
+                return evaluate_test(rest, patterns=False)
             case ["source" | ".", file, *_] if os.path.isfile(file):
                 return self.source(Path(file), read_text(Path(file), LONGEST_SCRIPT))
             case ["source" | ".", *_]:
@@ -319,18 +318,18 @@ class _Reader:
             return self._arithmetic(node)
         leaves = [leaf for child in node.children[1:-1] for leaf in operands(child)]
         if node.children[0].type == "[":
-            return shell_tests.evaluate([self.scope.string(leaf) for leaf in leaves], patterns=False)
+            return evaluate_test([self.scope.string(leaf) for leaf in leaves], patterns=False)
         compared = [False, *(leaf.type in ("=", "==", "!=") for leaf in leaves)]
         words = [
             (self.scope.pattern if is_right else self.scope.string)(leaf)
             for leaf, is_right in zip(leaves, compared, strict=False)
         ]
-        return shell_tests.evaluate(words, patterns=True)
+        return evaluate_test(words, patterns=True)
 
     def _list(self, node: Node) -> Status:
         left, *_, right = node.named_children
         status = self._statement(left)
-        goes_on = status if node.children[1].type == "&&" else shell_tests.negate(status)
+        goes_on = status if node.children[1].type == "&&" else negate(status)
         if goes_on is None:
             self._branch(None, left, lambda: self._statement(right), lambda: None)
             return None
@@ -359,7 +358,7 @@ class _Reader:
         *condition, body = node.named_children
         for _ in range(_MOST_TURNS):
             status = self._block(condition)
-            status = shell_tests.negate(status) if node.children[0].type == "until" else status
+            status = negate(status) if node.children[0].type == "until" else status
             self._branch(status, node, lambda: self._until("continue", lambda: self._statement(body)), lambda: None)
             if not status:
                 return None

@@ -8,9 +8,8 @@ from itertools import dropwhile, pairwise
 from pathlib import Path
 
 from reftrain.config import unknown
-from reftrain.config.launch_files.command import LOAD_FIX_FILE, Launch
+from reftrain.config.launch_files.command import LOAD_FIX_FILE, SLURM_SHORT, Launch
 from reftrain.config.launch_files.shell import Command, read_script
-from reftrain.config.launch_files.slurm import slurm_variables
 from reftrain.errors import InputError
 
 INSTEAD = (
@@ -99,3 +98,24 @@ def entry_position(words: list[str]) -> int | None:
         ):
             return i
     return None
+
+
+def _directive(text: str, name: str) -> int | None:
+    short = f"|{SLURM_SHORT[name]} *" if name in SLURM_SHORT else ""
+    found = re.findall(rf"^#SBATCH\b[^#\n]*? (?:--{name}[= ]+{short})([1-9]\d{{0,8}})(?!\S)", text, re.MULTILINE)
+    return int(found[-1]) if found else None
+
+
+def slurm_variables(text: str) -> dict[str, str]:
+    """Those that Slurm would give a script, as far as its #SBATCH lines say."""
+    nodes, per_node = _directive(text, "nodes"), _directive(text, "ntasks-per-node")
+    tasks = _directive(text, "ntasks") or (per_node and per_node * (nodes or 1))
+    counts = {
+        "SLURM_NNODES": nodes,
+        "SLURM_JOB_NUM_NODES": nodes,
+        "SLURM_NTASKS": tasks,
+        "SLURM_NPROCS": tasks,
+        "SLURM_NTASKS_PER_NODE": per_node,
+        "SLURM_GPUS_PER_NODE": _directive(text, "gpus-per-node"),
+    }
+    return {name: str(count) for name, count in counts.items() if count}

@@ -1,10 +1,10 @@
-"""Bash word expansion over a syntax tree: quotes, variables, arrays and arithmetic. Nothing is run."""
+"""Bash word expansion over a syntax tree: quotes, variables, arrays, arithmetic and tests. Nothing is run."""
 
 import glob
 import operator
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -286,3 +286,48 @@ def _trim(text: str, action: str, pattern: str) -> str:
         if action[0] == "%" and fnmatchcase(text[len(text) - length :], pattern):
             return text[: len(text) - length]
     return text
+
+
+_UNARY: dict[str, Callable[[str], bool]] = {
+    "-z": operator.not_,
+    "-n": bool,
+    "-e": os.path.exists,
+    "-f": os.path.isfile,
+    "-d": os.path.isdir,
+}
+_NUMERIC = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+
+
+def negate(status: bool | None) -> bool | None:
+    return None if status is None else not status
+
+
+def evaluate_test(words: Sequence[str], *, patterns: bool) -> bool | None:
+    """`test`, `[ ]` and `[[ ]]` on expanded words. None means that the answer cannot be known.
+
+    With `patterns`, as in `[[ ]]`, the right side of a string comparison is a glob.
+    """
+    if "(" in words:
+        return None
+    for joiners, decisive in ((("||", "-o"), True), (("&&", "-a"), False)):
+        for i, word in enumerate(words):
+            if word in joiners and 0 < i < len(words) - 1:
+                sides = [evaluate_test(side, patterns=patterns) for side in (words[:i], words[i + 1 :])]
+                return decisive if decisive in sides else None if None in sides else not decisive
+    if len(words) > 1 and words[0] == "!":
+        return negate(evaluate_test(words[1:], patterns=patterns))
+    match [unknown.as_shell_sees(word) for word in words]:
+        case [str(text)]:
+            return bool(text)
+        case [str(test), str(text)] if test in _UNARY:
+            return _UNARY[test](text)
+        case [str(left), "=" | "==" | "!=" as test, str(right)]:
+            return (fnmatchcase(left, right) if patterns else left == right) != (test == "!=")
+        case [str(left), str(test), str(right)] if test in _NUMERIC:
+            if not ((left and right) or patterns):
+                return False  # `[` calls this an error, and `[[` takes nothing for zero
+            try:
+                return bool(_NUMERIC[test](int(left or 0), int(right or 0)))
+            except ValueError:
+                return None
+    return None

@@ -5,27 +5,90 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 from unittest.mock import patch
 
+import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from reftrain.checks.oracle import DEQUANTIZED, ORIENTATIONS, QUANTIZED, dequantizing, quantizing
+from reftrain.config.spec import BLOCK
 from reftrain.config.terms import PhaseName, Step
 from reftrain.probe.adapter import MXFP8
-from reftrain.probe.codec import try_known_vectors
+from reftrain.probe.meter import Meter
 from reftrain.probe.weights import WeightWatch
-from reftrain.record.model import PhaseAudit
+from reftrain.record.model import Collective, PhaseAudit
 from reftrain.subjects.reference.adapter import Probing
-from reftrain.subjects.reference.collectives import CollectiveWatch
 from reftrain.trainer.events import Listener
 from reftrain.trainer.kernels.base import Backend
 from reftrain.trainer.loop import Trainer
 from reftrain.trainer.model import router
 from reftrain.trainer.model.gpt import Dispatcher, Route
 from reftrain.trainer.model.weight import Weight
-from reftrain.trainer.mxfp8 import E4M3, Element, Quantized
+from reftrain.trainer.mxfp8 import E4M3, E5M2, Blocks, Element, Quantized
 from reftrain.trainer.parallel.group import Group
+
+_KINDS: dict[str, Literal["reduce", "gather"]] = {
+    **dict.fromkeys(("reduce_scatter_single", "reduce_scatter_tensor", "reduce"), "reduce"),
+    **dict.fromkeys(("all_gather_single", "all_gather_into_tensor", "broadcast"), "gather"),
+}
+
+
+@dataclass(frozen=True)
+class _Work:
+    wait: Callable[[], None]
+
+
+def _contents(tensors: list[Tensor]) -> list[bytes]:
+    return [tensor.view(torch.uint8).numpy().tobytes() for tensor in tensors]
+
+
+class CollectiveWatch:
+    """Watches torch.distributed itself for what moves gradients and weights.
+
+    On a CPU it also takes the luck out of races. A collective works on a copy made as it starts, and its result
+    lands only when it is awaited. Reading too early then always reads stale data; writing too early is seen, and wins.
+    """
+
+    def __init__(self, meter: Meter, weight_reads: Callable[[], int]) -> None:
+        self.started: list[Collective] = []
+        self._meter, self._weight_reads = meter, weight_reads
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        with ExitStack() as patches:
+            for name in filter(lambda name: hasattr(dist, name), _KINDS):
+                patches.enter_context(patch.object(dist, name, self._watched(_KINDS[name], getattr(dist, name))))
+            yield
+
+    def _watched(self, kind: Literal["reduce", "gather"], start: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(*arguments: Any, **options: Any) -> _Work | None:
+            # The first tensor is the one that receives.
+            tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+            started, index, reads = self.started, len(self.started), self._weight_reads()
+            started.append(Collective(kind, str(tensors[0].dtype).removeprefix("torch.")))
+            held = tensors if tensors[0].is_cpu else []
+            before, copies = self._meter.aside(lambda: (_contents(held), [tensor.clone() for tensor in held]))
+            work = self._meter.aside(lambda: start(*copies, *arguments[len(copies) :], **options))
+
+            def wait() -> None:
+                if work is not None:
+                    work.wait()
+                if not started[index].awaited:
+                    disturbed = self._meter.aside(lambda: _contents(held) != before)
+                    overlapped = self._weight_reads() > reads
+                    started[index] = replace(started[index], awaited=True, overlapped=overlapped, disturbed=disturbed)
+                    if copies and not disturbed:
+                        self._meter.aside(lambda: tensors[0].copy_(copies[0]))
+
+            if work is None:
+                wait()
+            return None if work is None else _Work(wait)
+
+        return watched
+
 
 # If the next step never comes, a held save goes ahead after this long.
 _LONGEST_HOLD_SECONDS = 10
@@ -169,3 +232,28 @@ class Auditor(Listener):
             return exchanged
 
         return noted
+
+
+def try_known_vectors(backend: Backend, device: torch.device) -> dict[str, str]:
+    """Through the run's own kernels."""
+    found = {}
+    for way in ORIENTATIONS:
+        # Each block is written as a row here, and turned for the other orientation.
+        order = (0, 1) if way == "rowwise" else (1, 0)
+        for name, element in {"e4m3": E4M3, "e5m2": E5M2}.items():
+            vectors = [values for kind, values, _ in QUANTIZED if kind == name]
+            matrix = torch.zeros(BLOCK, BLOCK, dtype=torch.bfloat16)
+            for row, values in zip(matrix, vectors, strict=False):
+                row[: len(values)] = torch.tensor(values)
+            blocks = getattr(backend.quantize(matrix.permute(order).contiguous().to(device), element), way)
+            data, scales = (part.view(torch.uint8).permute(order).tolist() for part in (blocks.data, blocks.scales))
+            for values, codes, (scale,) in zip(vectors, data, scales, strict=False):
+                shown = bytes(codes).rstrip(b"\0").ljust(len(values), b"\0")
+                found[quantizing(way, name, values)] = f"{scale:02x}: {shown.hex(' ')}"
+
+        ones = torch.ones(BLOCK, BLOCK).to(E4M3.dtype).to(device)
+        extremes = torch.tensor([*DEQUANTIZED] * BLOCK, dtype=torch.uint8)[:BLOCK].to(device)
+        worth = backend.dequantize(Blocks(ones, extremes.view((BLOCK, 1) if way == "rowwise" else (1, BLOCK))))
+        for scale, value in zip(DEQUANTIZED, worth.permute(order)[:, 0].tolist(), strict=False):
+            found[dequantizing(way, scale)] = repr(value)
+    return found

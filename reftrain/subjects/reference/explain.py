@@ -1,6 +1,7 @@
 """`reftrain explain` for the reference trainer: its ledger, and a trace or a replay."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from rich.console import Console
 from rich.progress import track
@@ -14,7 +15,6 @@ from reftrain.record.explanation import NO_FP8, NOT_SHARDED, Explanation, Footpr
 from reftrain.record.model import Record, in_mib
 from reftrain.subjects.megatron.job.launch import ranks_of
 from reftrain.subjects.reference import ledger
-from reftrain.subjects.reference.dry_run.jobs import with_gather
 
 # Where the job's files are does not matter here, and the script's paths may not be known.
 _NO_FILES = "--without save --without load --without tensorboard-dir --mock-data"
@@ -33,11 +33,11 @@ def explain_reference(launch: Launch, arguments: Sequence[str], *, replayed: boo
     specs = {name: (with_gather(spec, arm.gathers and can_gather), arm.resumed) for name, arm in FOUR_ARMS.items()}
     distinct = list(dict.fromkeys(specs.values()))
     if replayed:
-        from reftrain.subjects.reference.dry_run.replay import replay
+        from reftrain.subjects.reference.dry_run import replay
 
         runs = replay(distinct, rank)
     else:
-        from reftrain.subjects.reference.dry_run.trace import trace
+        from reftrain.subjects.reference.dry_run import trace
 
         runs = (trace(arm_spec, rank, resumed=resumed) for arm_spec, resumed in distinct)
     console = Console(stderr=True)
@@ -54,6 +54,14 @@ def explain_reference(launch: Launch, arguments: Sequence[str], *, replayed: boo
         verdict = _reference_verdict(arms) if can_gather else NOT_SHARDED
         notes.append(_NATIVE if facts["mxfp8"] == "native" else _EMULATED)
     return Explanation("reftrain", ranks, figures, arms, verdict, notes)
+
+
+def with_gather(spec: Spec, on: bool) -> Spec:
+    """A job that already gathers keeps its way of doing so. One without FP8 has nothing to turn on."""
+    precision = spec.precision
+    if on and (precision.gather != "off" or not precision.fp8):
+        return spec
+    return replace(spec, precision=replace(precision, gather="on" if on else "off"))
 
 
 def _reference_arm(spec: Spec, rank: int, record: Record) -> Footprint:

@@ -24,7 +24,7 @@ from reftrain.subjects.reference.adapter import Probing
 from reftrain.trainer.events import Listener
 from reftrain.trainer.loop import Trainer
 from reftrain.trainer.model.gpt import Dispatcher, Route
-from reftrain.trainer.state import Piece, pieces_of
+from reftrain.trainer.parallel.buckets import Piece, pieces_of
 
 
 def whole_tensors(trainer: Trainer, pieces: Iterable[Piece]) -> Tensors:

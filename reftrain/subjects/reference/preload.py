@@ -7,7 +7,7 @@ import os
 from importlib import import_module
 from importlib.util import find_spec
 
-from reftrain.probe.host_bytes import freeze_imports
+from reftrain.probe.meter import freeze_imports
 
 _NVIDIA_DRIVER = "/dev/nvidiactl"
 

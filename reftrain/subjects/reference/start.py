@@ -1,24 +1,23 @@
 """Starting a job. Whatever can be refused is refused here, before any rank starts."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from reftrain.config.spec import Spec
 from reftrain.errors import InputError
 from reftrain.files import make_folder
+from reftrain.runner.ranks import run_ranks
 from reftrain.subjects.megatron.checkpoints import resume as megatron_checkpoint
 from reftrain.subjects.reference.capacity import check_host_memory, host_bytes
-from reftrain.subjects.reference.job import Job
-from reftrain.trainer.checkpoint import manifest
-from reftrain.trainer.checkpoint.folders import find_checkpoint
-from reftrain.trainer.checkpoint.resume import Resume
+from reftrain.subjects.reference.job import Job, under_torchrun
+from reftrain.subjects.reference.sigterm import SaveOnSigterm, relaying_sigterm
+from reftrain.trainer.checkpoint.folders import find_checkpoint, saving_alone
+from reftrain.trainer.checkpoint.resume import MANIFEST, Resume, check_save_folder, plan_resume
 from reftrain.trainer.data.samples import check_parts, split_corpus
-
-if TYPE_CHECKING:
-    from reftrain.trainer.events import Listener
+from reftrain.trainer.events import Listener
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class Prepared:
     job: Job
     resume: Resume | None
     notes: list[str]
-    observers: Sequence[Callable[[], "Listener"]]
+    observers: Sequence[Callable[[], Listener]]
 
     def __call__(self, rendezvous: str) -> None:
         from reftrain.subjects.reference.rank import train_rank
@@ -44,14 +43,14 @@ def find_resume(spec: Spec) -> Resume | None:
     """None means that the run starts from scratch."""
     if (folder := find_checkpoint(spec.checkpoint)) is None:
         return None
-    if os.path.exists(folder / manifest.MANIFEST):
-        return manifest.plan_resume(spec, folder)
+    if os.path.exists(folder / MANIFEST):
+        return plan_resume(spec, folder)
     if megatron_checkpoint.is_megatrons(folder):
         return megatron_checkpoint.plan_resume(spec, folder)
-    raise InputError(f"--load: {folder} has neither our {manifest.MANIFEST} nor Megatron's metadata.json")
+    raise InputError(f"--load: {folder} has neither our {MANIFEST} nor Megatron's metadata.json")
 
 
-def prepare(job: Job, observers: Sequence[Callable[[], "Listener"]] = ()) -> Prepared:
+def prepare(job: Job, observers: Sequence[Callable[[], Listener]] = ()) -> Prepared:
     spec = job.spec
     check_host_memory(spec, local_ranks(spec))
     notes = job.notes + check_parts(split_corpus(spec), host_bytes() // (2 * local_ranks(spec)))
@@ -67,7 +66,7 @@ def prepare(job: Job, observers: Sequence[Callable[[], "Listener"]] = ()) -> Pre
 
     if job.record and os.path.isdir(job.record):
         raise InputError(f"--record {job.record} is a folder; name a file")
-    notes += manifest.check_save_folder(spec, resume)
+    notes += check_save_folder(spec, resume)
     # Last, so that a refused job leaves nothing behind.
     record_folder = job.record and job.record.parent
     folders = {
@@ -81,3 +80,28 @@ def prepare(job: Job, observers: Sequence[Callable[[], "Listener"]] = ()) -> Pre
         if folder:
             make_folder(Path(folder), flag)
     return Prepared(job, resume, notes, observers)
+
+
+@contextmanager
+def _leading(prepared: Prepared) -> Iterator[None]:
+    """One process of a run holds its --save folder, and speaks for it."""
+    save = prepared.job.spec.checkpoint.save
+    with ExitStack() as locks:
+        notes = locks.enter_context(saving_alone(Path(save))) if save else []
+        for note in [*prepared.notes, *notes]:
+            print(f"reftrain: {note}", flush=True)
+        yield
+
+
+def train(job: Job, observers: Sequence[Callable[[], Listener]] = ()) -> None:
+    """`reftrain train`: be one of torchrun's ranks, or start local ones."""
+    listeners = [SaveOnSigterm, *observers]
+    if under_torchrun():
+        prepared = prepare(job, listeners)
+        with _leading(prepared) if os.environ["RANK"] == "0" else nullcontext():
+            prepared("env://")
+        return
+    with relaying_sigterm(saves=bool(job.spec.checkpoint.save)) as started:
+        prepared = prepare(job, listeners)
+        with _leading(prepared):
+            run_ranks(prepared, job.spec.parallel.ranks, on_start=started.extend)

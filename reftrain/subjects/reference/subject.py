@@ -14,8 +14,8 @@ from reftrain.checks.plan import Check
 from reftrain.config.arms import Arm
 from reftrain.config.spec import Spec
 from reftrain.record.model import Record
-from reftrain.runner.hardware import device_of
 from reftrain.runner.leases import lease, visible_gpus
+from reftrain.runner.platforms import device_of
 from reftrain.runner.ranks import RankMain, run_ranks
 from reftrain.runner.runs import Runs, Subject
 from reftrain.runner.settings import Settings, Tier

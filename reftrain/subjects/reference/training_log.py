@@ -1,9 +1,12 @@
 """Megatron's log lines and TensorBoard tags, and a progress bar on a terminal."""
 
 import math
+import os
+import socket
 import sys
 import time
 from datetime import datetime
+from pathlib import Path
 from statistics import fmean
 
 from rich.console import Console
@@ -11,6 +14,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from reftrain.config.spec import Spec
 from reftrain.config.terms import Evaluation, PhaseName, Step
+from reftrain.files import naming_errors
 from reftrain.probe.recorder import PhaseMemory
 from reftrain.trainer.events import Listener
 from reftrain.trainer.kernels.choice import fallback_note
@@ -167,8 +171,6 @@ class ConsoleLog(_Timed):
 
 class TensorBoardLog(_Timed):
     def __init__(self, memory: PhaseMemory, folder: str) -> None:
-        from reftrain.subjects.reference.event_file import EventFile
-
         super().__init__(memory)
         self._writer = EventFile(folder)
 
@@ -219,3 +221,29 @@ class TensorBoardLog(_Timed):
 
 def _now() -> str:
     return datetime.now().strftime("%Y-%m-%d %H:%M:%S")
+
+
+class EventFile:
+    """Written by the caller's own thread. TensorBoard's writer has one, where errors are tracebacks."""
+
+    def __init__(self, folder: str) -> None:
+        from tensorboard.summary.writer.record_writer import RecordWriter  # most runs are spared this slow import
+
+        self._path = Path(folder, f"events.out.tfevents.{time.time():010.0f}.{socket.gethostname()}.{os.getpid()}.0")
+        self._file = self._path.open("wb")
+        self._records = RecordWriter(self._file)
+        self._write(file_version="brain.Event:2")
+
+    def add_scalar(self, tag: str, value: float, step: int) -> None:
+        self._write(step=step, summary={"value": [{"tag": tag, "simple_value": value}]})
+
+    def _write(self, **fields: object) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+
+        with naming_errors(self._path):
+            self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
+            self._file.flush()
+
+    def close(self) -> None:
+        with naming_errors(self._path):
+            self._file.close()

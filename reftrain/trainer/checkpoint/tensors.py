@@ -30,10 +30,9 @@ from reftrain.config.spec import ScheduleSpec, Spec
 from reftrain.errors import InputError, RunError
 from reftrain.trainer.checkpoint.folders import iteration_folder, publish, tidy
 from reftrain.trainer.checkpoint.index import Box, Chunk, read_regions
-from reftrain.trainer.checkpoint.manifest import write_manifest
-from reftrain.trainer.checkpoint.resume import Progress
+from reftrain.trainer.checkpoint.resume import Progress, write_manifest
+from reftrain.trainer.parallel.buckets import Piece
 from reftrain.trainer.parallel.group import Group
-from reftrain.trainer.state import Piece
 
 # Given a tensor's name and the boxes wanted of it, yields (which box, where in it, values).
 Reader = Callable[[str, Sequence[Box]], Iterator[tuple[int, tuple[slice, ...], NDArray[np.float32]]]]

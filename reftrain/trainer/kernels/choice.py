@@ -21,7 +21,7 @@ def choose_backend(name: str, device_type: str) -> Backend:
         if missing := _missing_blackwell(device_type) or _missing_software():
             raise InputError(f"--mxfp8-backend te needs {missing}. Use auto, which then emulates MXFP8")
 
-        from reftrain.trainer.kernels.fused.backend import TransformerEngineBackend
+        from reftrain.trainer.kernels.fused import TransformerEngineBackend
 
         return TransformerEngineBackend()
     if not _has_triton():
@@ -29,7 +29,7 @@ def choose_backend(name: str, device_type: str) -> Backend:
     if device_type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
         raise InputError("--mxfp8-backend triton needs a CUDA device; on a CPU use torch")
 
-    from reftrain.trainer.kernels.fused.backend import TritonBackend
+    from reftrain.trainer.kernels.fused import TritonBackend
 
     return TritonBackend()
 

@@ -14,10 +14,10 @@ import pytest
 import torch
 
 from benchmarks.kill_during_saves import FLAGS as TWO_SMALL_RANKS
-from reftrain.cli.train import train
 from reftrain.record.stored import read_record
 from reftrain.runner import ranks
 from reftrain.subjects.reference.sigterm import TerminatedError
+from reftrain.subjects.reference.start import train
 from reftrain.subjects.reference.subject import ReferenceRuns
 from reftrain.trainer.checkpoint.folders import TRACKER
 from reftrain.trainer.events import Listener

@@ -18,8 +18,8 @@ from reftrain.config.arms import GATHER
 from reftrain.errors import RunError, reporting_a_full_disk
 from reftrain.files import write_text
 from reftrain.subjects.reference.cases import MXFP8
-from reftrain.subjects.reference.event_file import EventFile
 from reftrain.subjects.reference.subject import ReferenceRuns
+from reftrain.subjects.reference.training_log import EventFile
 from reftrain.subjects.scenarios import SCENARIO
 from reftrain.trainer.data.corpus import builtin_corpus
 from reftrain.trainer.kernels import plain

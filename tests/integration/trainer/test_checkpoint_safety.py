@@ -26,7 +26,7 @@ from reftrain.trainer.checkpoint import tensors as checkpoint
 from reftrain.trainer.checkpoint.index import Box
 from reftrain.trainer.checkpoint.resume import tensor_shapes
 from reftrain.trainer.events import Listener
-from reftrain.trainer.state import Piece
+from reftrain.trainer.parallel.buckets import Piece
 from tests.helpers import DATA, job_of
 
 STORED = DATA / "format-1"

@@ -17,9 +17,7 @@ from reftrain.runner.settings import Settings
 from reftrain.subjects.megatron.job.launch import read_launch
 from reftrain.subjects.reference.adapter import Probing, measuring
 from reftrain.subjects.reference.cases import MXFP8
-from reftrain.subjects.reference.dry_run import replay
-from reftrain.subjects.reference.dry_run.jobs import shortened
-from reftrain.subjects.reference.dry_run.peers import MirrorPeers, world_of_one
+from reftrain.subjects.reference.dry_run import MirrorPeers, replay, shortened, world_of_one
 from reftrain.subjects.reference.explain import explain_reference
 from reftrain.subjects.reference.records import with_expectations
 from reftrain.subjects.reference.scenario import scenario_of
@@ -29,7 +27,7 @@ from reftrain.trainer import hardware
 from reftrain.trainer import loop as trainer
 from reftrain.trainer.kernels import choice, te
 from reftrain.trainer.kernels.base import Backend
-from reftrain.trainer.kernels.fused.backend import TransformerEngineBackend
+from reftrain.trainer.kernels.fused import TransformerEngineBackend
 from reftrain.trainer.kernels.te import checked_library
 from reftrain.trainer.mxfp8 import E4M3, E5M2, Blocks
 from tests.helpers import scenario_spec

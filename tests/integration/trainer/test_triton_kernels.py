@@ -12,17 +12,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from reftrain.conformance.twins import CALLS, Inputs
-from reftrain.probe.host_bytes import host_bytes
-from reftrain.probe.meter import LiveBytesMeter
-from reftrain.trainer.kernels.fused import adamw, layers, matmul, quantizer, rows, swiglu
-from reftrain.trainer.kernels.fused.backend import TritonBackend
+from reftrain.probe.meter import LiveBytesMeter, host_bytes
+from reftrain.trainer.kernels.fused import TritonBackend, adamw, layers, matmul, quantizer, rows, swiglu
 from reftrain.trainer.mxfp8 import E4M3, E5M2
 
 INTERPRETED = """
 import torch
 from reftrain.trainer.kernels.base import Backend
 from reftrain.trainer.kernels.fused import matmul
-from reftrain.trainer.kernels.fused.backend import TritonBackend
+from reftrain.trainer.kernels.fused import TritonBackend
 from reftrain.conformance import test_quantizer, twins
 from reftrain.trainer.mxfp8 import E4M3, E5M2
 

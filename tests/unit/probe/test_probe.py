@@ -203,7 +203,7 @@ def test_pieces_have_the_same_fingerprints_together_as_alone(monkeypatch, elemen
 
 def test_bytes_are_counted_wherever_something_from_before_the_imports_were_frozen_keeps_them():
     script = """
-from reftrain.probe.host_bytes import freeze_imports, host_bytes
+from reftrain.probe.meter import freeze_imports, host_bytes
 from reftrain.probe.meter import LiveBytesMeter
 cache, nested, constant = {}, (({},),), (bytes(100_000),)
 class Owner: pass

@@ -16,9 +16,10 @@ from reftrain.config.terms import Step
 from reftrain.errors import InputError
 from reftrain.record.expected import Expected
 from reftrain.record.model import Phase, Rank, Record
-from reftrain.report import for_programs, geometry, markdown, page, terminal
-from reftrain.report.figures import figures_of
+from reftrain.report import for_programs, geometry, page, terminal
 from reftrain.report.files import write_reports
+from reftrain.report.for_programs import as_markdown
+from reftrain.report.outline import figures_of
 from reftrain.report.results import Finding, Results, Run
 
 MIB = 2**20
@@ -91,7 +92,7 @@ def test_the_table_has_each_runs_largest_figures_and_says_how_they_came_about():
     assert re.fullmatch(r"But fp32: .* measured; fp32, no MXFP8\.", lines[12])
 
 
-@pytest.mark.parametrize("render", [lambda r: "\n".join(terminal.lines(r)), markdown.render, page.render])
+@pytest.mark.parametrize("render", [lambda r: "\n".join(terminal.lines(r)), as_markdown, page.render])
 def test_traced_figures_are_never_called_measured(render):
     text = render(Results([run("scratch-off", losses=(), figures="traced")], []))
     assert "traced without values; MXFP8 emulated" in text
@@ -191,7 +192,7 @@ def saying(text):
 )
 def test_markup_stays_text(text):
     results, plain = saying(text), saying("Ordinary")
-    for show in (lambda r: Page(page.render(r)), lambda r: as_github_shows(markdown.render(r))):
+    for show in (lambda r: Page(page.render(r)), lambda r: as_github_shows(as_markdown(r))):
         assert show(results).tags == show(plain).tags
         assert show(results).text.count(text) == show(plain).text.count("Ordinary")
     assert ElementTree.fromstring(for_programs.as_junit(results)).find("testsuite").get("name") == text
@@ -200,8 +201,8 @@ def test_markup_stays_text(text):
 
 def test_lines_cannot_leave_their_block_and_addresses_do_not_become_links():
     text = "a\n```\n# heading\n\n| x |"
-    assert as_github_shows(markdown.render(saying(text))).tags == as_github_shows(markdown.render(saying("a"))).tags
-    assert r"## http\://a www\.b \@c" in markdown.render(saying("http://a www.b @c"))
+    assert as_github_shows(as_markdown(saying(text))).tags == as_github_shows(as_markdown(saying("a"))).tags
+    assert r"## http\://a www\.b \@c" in as_markdown(saying("http://a www.b @c"))
 
 
 def test_control_characters_are_spelled_out_everywhere(tmp_path):
@@ -220,7 +221,7 @@ def test_control_characters_are_spelled_out_everywhere(tmp_path):
 
 
 def test_the_job_summary_stays_below_githubs_limit():
-    text = markdown.render(Results([], [finding("failed", details=[f"{n} " + "é" * 9000]) for n in range(100)]))
+    text = as_markdown(Results([], [finding("failed", details=[f"{n} " + "é" * 9000]) for n in range(100)]))
     assert MIB / 2 < len(text.encode()) < MIB
     assert text.endswith("It is in `report.html`.\n")
 

@@ -6,7 +6,7 @@ from threading import Lock
 
 import pytest
 
-from reftrain.runner import hardware
+from reftrain.runner import platforms
 from reftrain.runner.leases import Gpu, lease
 from reftrain.subjects.reference import subject
 
@@ -67,10 +67,10 @@ def test_a_runs_ranks_see_only_their_lease(tmp_path, monkeypatch):
     ],
 )
 def test_what_the_gb200_tier_needs(monkeypatch, found, has_te, reason):
-    monkeypatch.setattr(hardware, "visible_gpus", lambda: found)
-    monkeypatch.setattr(hardware, "find_spec", lambda name: has_te)
-    assert str(hardware.missing_hardware("gb200", rehearsal=False)).startswith(reason)
-    assert hardware.missing_hardware("gb200", rehearsal=True) is None
+    monkeypatch.setattr(platforms, "visible_gpus", lambda: found)
+    monkeypatch.setattr(platforms, "find_spec", lambda name: has_te)
+    assert str(platforms.missing_hardware("gb200", rehearsal=False)).startswith(reason)
+    assert platforms.missing_hardware("gb200", rehearsal=True) is None
 
 
 @pytest.mark.parametrize(("first", "second"), [(1, 3), (3, 1)])

@@ -82,7 +82,7 @@ def prepare_server(root: Path, cache: Path, preparations: Sequence[Callable[[], 
 
 def import_megatron() -> None:
     """Importing takes longer than a small run, so the server does it once, after it has installed the emulator."""
-    from reftrain.probe.host_bytes import freeze_imports
+    from reftrain.probe.meter import freeze_imports
 
     # Megatron would import it for tokenizers that an emulated run never uses, which takes seconds in every rank.
     sys.modules["transformers"] = None  # type: ignore[assignment]

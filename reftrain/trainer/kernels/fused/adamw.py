@@ -10,8 +10,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from reftrain.trainer.kernels.fused.floats import from_bf16, has_fp8_instructions, to_bf16
-from reftrain.trainer.kernels.fused.quantizer import as_stored, store_blocks, tile_offsets, tiles
+from reftrain.trainer.kernels.fused.quantizer import (
+    as_stored,
+    from_bf16,
+    has_fp8_instructions,
+    store_blocks,
+    tile_offsets,
+    tiles,
+    to_bf16,
+)
 from reftrain.trainer.kernels.plain import Shard, Update
 from reftrain.trainer.mxfp8 import Quantized
 

@@ -5,9 +5,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from reftrain.trainer.kernels.fused.floats import from_bf16, has_fp8_instructions, to_bf16
 from reftrain.trainer.kernels.fused.layers import load_fp32, row_piece
-from reftrain.trainer.kernels.fused.quantizer import as_stored, store_blocks, tile_offsets, tiles
+from reftrain.trainer.kernels.fused.quantizer import (
+    as_stored,
+    from_bf16,
+    has_fp8_instructions,
+    store_blocks,
+    tile_offsets,
+    tiles,
+    to_bf16,
+)
 from reftrain.trainer.mxfp8 import Blocks
 
 FORWARD_TILE = {"WIDTH": 128, "num_warps": 4}

@@ -11,8 +11,7 @@ from reftrain.cli import main
 from reftrain.config.arms import Arm
 from reftrain.config.spec import spec_from_dict
 from reftrain.subjects.reference.cases import MXFP8
-from reftrain.subjects.reference.dry_run.peers import MirrorPeers
-from reftrain.subjects.reference.dry_run.trace import trace
+from reftrain.subjects.reference.dry_run import MirrorPeers, trace
 from reftrain.subjects.reference.records import with_expectations
 from reftrain.subjects.scenarios import GB200, SCENARIO
 from tests.helpers import job_of, scenario_spec, shared
