@@ -22,7 +22,7 @@ from reftrain.report.text import aligned
 from reftrain.subjects.megatron.estimate.formulas import predict_stage
 from reftrain.subjects.megatron.estimate.memory_flags import memory_flags
 from reftrain.subjects.megatron.estimate.spec import resolve_megatron
-from reftrain.subjects.megatron.releases.known import TRAITS, Traits
+from reftrain.subjects.megatron.releases.known import Release, release_of
 
 RANKS = 8
 GPT2_VOCABULARY = ["--vocab-size", "50257"]  # the cases name a vocabulary file that is not in the checkout
@@ -43,7 +43,7 @@ def flags_of(config: dict[str, Any]) -> Flags:
     return memory_flags(Launch([], words, [], "pretrain_gpt.py"), GPT2_VOCABULARY if "--vocab-file" in words else [])[0]
 
 
-def compare(golden: Path, version: Traits) -> tuple[int, int] | None:
+def compare(golden: Path, version: Release) -> tuple[int, int] | None:
     """The predicted and the recorded bytes."""
     values = json.loads(golden.read_text()).get("mem-allocated-bytes", {}).get("values", {})
     recorded = [int(value) for value in values.values() if value != "nan"]
@@ -57,7 +57,7 @@ def compare(golden: Path, version: Traits) -> tuple[int, int] | None:
     return (sum(last.resting.values()) + last.dummy_gradients, recorded[-1]) if recorded else None
 
 
-def main(checkout: Path, version: Traits) -> None:
+def main(checkout: Path, version: Release) -> None:
     cases = checkout / "tests/functional_tests/test_cases"
     files = sorted(path for kind in ("gpt", "moe") for path in cases.glob(f"{kind}/*/golden_values_dev_dgx_h100.json"))
     found = {path.parent.name: pair for path in files if (pair := compare(path, version))}
@@ -86,4 +86,4 @@ def main(checkout: Path, version: Traits) -> None:
 if __name__ == "__main__":
     if len(sys.argv) != 3 or sys.argv[2] not in ("0.14", "0.20"):
         sys.exit(__doc__)
-    main(Path(sys.argv[1]), TRAITS[sys.argv[2]])
+    main(Path(sys.argv[1]), release_of(sys.argv[2]))

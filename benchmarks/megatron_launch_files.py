@@ -20,7 +20,7 @@ from reftrain.report.text import aligned
 from reftrain.subjects.megatron.estimate.memory_flags import memory_flags
 from reftrain.subjects.megatron.estimate.spec import resolve_megatron
 from reftrain.subjects.megatron.job.launch import read_launch
-from reftrain.subjects.megatron.releases.known import TRAITS
+from reftrain.subjects.megatron.releases.known import release_of
 from reftrain.subjects.reference.job import read_job
 
 PATHS = "DATA_PATH DATA_BLEND DATA_CACHE_PATH CHECKPOINT_SAVE_PATH CHECKPOINT_LOAD_PATH TENSORBOARD_PATH OUTPUT_PATH"
@@ -58,7 +58,7 @@ def for_train(path: Path) -> None:
 
 def for_explain(path: Path) -> None:
     launch = read_launch(path, ENVIRONMENT, arguments(path))
-    resolve_megatron(memory_flags(launch, VOCABULARY)[0], TRAITS["0.20"], launch.ranks() or 8)
+    resolve_megatron(memory_flags(launch, VOCABULARY)[0], release_of("0.20"), launch.ranks() or 8)
 
 
 def refusal(attempt: Callable[[Path], None], path: Path) -> str | None:

@@ -18,7 +18,7 @@ from typing import Any
 
 import psutil
 
-from reftrain.subjects.megatron.releases.cache import cache_folder
+from reftrain.subjects.megatron.releases.sources import cache_folder
 from reftrain.subjects.scenarios import GB200
 
 EXPLAIN = [sys.executable, "-m", "reftrain", "explain"]

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from reftrain.subjects.megatron.rank.fp8_tensors import RECIPES, blocks_of, is_quantized
+from reftrain.subjects.megatron.rank.adapter import RECIPES, blocks_of, is_quantized
 from reftrain.subjects.megatron.rank.hooks import Listener, Model, Result
 
 Named = Iterator[tuple[str, torch.Tensor]]

@@ -13,8 +13,7 @@ from reftrain.runner.supervisor import Supervisor, start_command
 from reftrain.subjects.megatron.fit.job import TracedJob
 from reftrain.subjects.megatron.rank.main import Orders, observer_in
 from reftrain.subjects.megatron.rank.start import environment_with, native_command
-from reftrain.subjects.megatron.releases.cache import cache_folder
-from reftrain.subjects.megatron.releases.sources import Source
+from reftrain.subjects.megatron.releases.sources import Source, cache_folder
 
 _TIMEOUT_SECONDS = 300
 Phases = list[dict[str, Any]]

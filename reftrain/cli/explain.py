@@ -16,7 +16,7 @@ from reftrain.report.files import remove_reports, write_explanation
 from reftrain.runner.platforms import refuse_where_megatron_cannot_run
 from reftrain.subjects.megatron.estimate.explain import explain_megatron
 from reftrain.subjects.megatron.job.launch import launch_from_arguments
-from reftrain.subjects.megatron.releases.known import TRAITS
+from reftrain.subjects.megatron.releases.known import release_of
 
 _USAGE = """%(prog)s LAUNCH_FILE [ARGUMENT...] [options] [--ranks N] [--without FLAG] [Megatron flags]
        %(prog)s [options] --nnodes N --nproc_per_node N pretrain_gpt.py Megatron flags
@@ -85,7 +85,7 @@ def _explanation(options: argparse.Namespace, launch: Launch, flags: Sequence[st
             if options.trainer or options.replay:
                 raise
             raise InputError(f"{error}\n{_GIVE_MEGATRON}") from error
-    return explain_megatron(launch, flags, TRAITS[options.trainer.removeprefix("megatron-")])
+    return explain_megatron(launch, flags, release_of(options.trainer.removeprefix("megatron-")))
 
 
 def explain(arguments: Sequence[str]) -> None:

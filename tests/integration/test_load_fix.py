@@ -19,7 +19,7 @@ from reftrain import load_fix
 from reftrain.checks.weights import weights_are_current
 from reftrain.runner.settings import Settings
 from reftrain.subjects.megatron.releases import sources
-from reftrain.subjects.megatron.releases.cache import Wheel, emulated_environment, unpacked
+from reftrain.subjects.megatron.releases.sources import Wheel, emulated_environment, unpacked
 from reftrain.subjects.megatron.suite.subject import Megatron
 
 SCRIPT = """\

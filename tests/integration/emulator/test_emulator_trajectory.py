@@ -52,7 +52,7 @@ def test_the_emulator_follows_the_recording(tmp_path):
     clone = os.environ.get("REFTRAIN_TEST_MEGATRON_CLONE")
     if not clone or not RECORDING.is_dir():
         pytest.skip(f"needs {RECORDING}, and a clone of Megatron-LM in REFTRAIN_TEST_MEGATRON_CLONE")
-    from reftrain.subjects.megatron.releases import cache, sources
+    from reftrain.subjects.megatron.releases import sources
 
     checkout = tmp_path / "checkout"
     checkout.mkdir()
@@ -70,7 +70,7 @@ def test_the_emulator_follows_the_recording(tmp_path):
         "OMP_NUM_THREADS": "1",
         "CUDA_DEVICE_MAX_CONNECTIONS": "1",
     }
-    command = [sys.executable, __file__, cache.cache_folder(), sources.entry_script(megatron), *recorded_flags()]
+    command = [sys.executable, __file__, sources.cache_folder(), sources.entry_script(megatron), *recorded_flags()]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr[-4000:]
 

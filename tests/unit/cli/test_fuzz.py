@@ -18,7 +18,7 @@ from reftrain.errors import InputError
 from reftrain.subjects.choice import read_run
 from reftrain.subjects.megatron.estimate.explain import explain_megatron
 from reftrain.subjects.megatron.job.launch import read_launch
-from reftrain.subjects.megatron.releases.known import TRAITS
+from reftrain.subjects.megatron.releases.known import release_of
 from reftrain.subjects.scenarios import SCENARIO
 from reftrain.trainer.data.build import Documents, build
 from reftrain.trainer.data.corpus import open_corpus, write_corpus
@@ -69,7 +69,7 @@ def result_or_message(attempt):
 
 def try_launch(path, flags=()):
     result_or_message(partial(job_of, [path, *flags]))
-    result_or_message(lambda: explain_megatron(read_launch(path, {}), flags, TRAITS["0.14"]))
+    result_or_message(lambda: explain_megatron(read_launch(path, {}), flags, release_of("0.14")))
 
 
 HERE_DOCUMENT = f'A="--a 1"\nsbatch <<EOF\nsrun bash -c "{RUN} $A \\$B"\nEOF\n'

@@ -8,12 +8,15 @@ import math
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from reftrain.config.spec import Spec
 from reftrain.errors import InputError
-from reftrain.subjects.megatron.checkpoints.settings import Arguments
 from reftrain.trainer.checkpoint.index import Box, Chunk, Index, StoredTensor
 from reftrain.trainer.checkpoint.resume import tensor_shapes
+
+# Megatron's `args`. Each release has its own set, so one that is absent is not compared.
+Arguments = dict[str, Any]
 
 _BY_TOKEN = {"embedding": "embedding.word_embeddings.weight", "head": "output_layer.weight"}
 OUTSIDE_LAYERS = {**_BY_TOKEN, "final_norm": "decoder.final_layernorm.weight"}

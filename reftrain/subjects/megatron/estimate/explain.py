@@ -14,13 +14,13 @@ from reftrain.subjects.megatron.estimate.memory_flags import memory_flags
 from reftrain.subjects.megatron.estimate.spec import MegatronSpec, resolve_megatron
 from reftrain.subjects.megatron.job.launch import is_fine_tuning, ranks_of
 from reftrain.subjects.megatron.logs.arguments import Arguments
-from reftrain.subjects.megatron.releases.known import Traits, tells_its_release, traits_of
+from reftrain.subjects.megatron.releases.known import Release, release_of_dump, tells_its_release
 
 _TRACE_IT = "What the formulas cannot answer, --megatron SOURCE can: it traces Megatron itself, activations included."
 LOAD_FIX = "To keep the load near the bytes at rest: torchrun ... -m reftrain.load_fix pretrain_gpt.py FLAGS..."
 
 
-def _spec_of(launch: Launch, arguments: Sequence[str], release: Traits) -> tuple[MegatronSpec, list[str]]:
+def _spec_of(launch: Launch, arguments: Sequence[str], release: Release) -> tuple[MegatronSpec, list[str]]:
     flags, caveats = memory_flags(launch, arguments)
     spec = resolve_megatron(flags, release, ranks_of(flags, launch))
     if spec.positions and not flags.has("max-position-embeddings"):
@@ -40,7 +40,7 @@ def _launch_of(run: Record) -> Launch:
 def explain_run(run: Record) -> Explanation | None:
     """None where the formulas have nothing to say."""
     try:
-        return _explain(_launch_of(run), [], traits_of(run.spec), fixed=_has_load_fix(run))
+        return _explain(_launch_of(run), [], release_of_dump(run.spec), fixed=_has_load_fix(run))
     except InputError:
         return None
 
@@ -51,7 +51,7 @@ def _has_load_fix(run: Record) -> bool:
 
 def predicted_savings(run: Record) -> dict[int | None, int]:
     """What gather should save on each rank with figures. Raises InputError if the formulas cannot say."""
-    spec, _ = _spec_of(_launch_of(run), [], traits_of(run.spec))
+    spec, _ = _spec_of(_launch_of(run), [], release_of_dump(run.spec))
     return {rank: formulas.gather_saving(spec, rank) for rank in {peaks.rank for peaks in run.peaks}}
 
 
@@ -60,7 +60,7 @@ def load_advice(run: Record) -> list[str]:
     if not run.resumed or _has_load_fix(run):
         return []
     try:
-        spec, _ = _spec_of(_launch_of(run), [], traits_of(run.spec))
+        spec, _ = _spec_of(_launch_of(run), [], release_of_dump(run.spec))
     except InputError:
         return [LOAD_FIX]
     loading = formulas.predict(spec, gather=run.spec.get("fp8_param_gather") == "True").loading
@@ -73,17 +73,17 @@ def _load_terms(loading: formulas.Terms | None) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
-def explain_megatron(launch: Launch, arguments: Sequence[str], release: Traits) -> Explanation:
+def explain_megatron(launch: Launch, arguments: Sequence[str], release: Release) -> Explanation:
     """A log is explained as its own release, whichever --trainer names."""
     if launch.is_from_a_log and tells_its_release(launch.arguments):
-        release = traits_of(launch.arguments)
+        release = release_of_dump(launch.arguments)
     try:
         return _explain(launch, arguments, release, fixed=launch.applies_load_fix)
     except InputError as error:
         raise InputError(f"{error}\n{_TRACE_IT}") from error
 
 
-def _explain(launch: Launch, arguments: Sequence[str], release: Traits, *, fixed: bool) -> Explanation:
+def _explain(launch: Launch, arguments: Sequence[str], release: Release, *, fixed: bool) -> Explanation:
     spec, caveats = _spec_of(launch, arguments, release)
     fine_tunes = is_fine_tuning(memory_flags(launch, arguments)[0])
     start = "a fine-tune" if fine_tunes else "resume"
@@ -109,7 +109,7 @@ def _explain(launch: Launch, arguments: Sequence[str], release: Traits, *, fixed
     if _load_terms(on.loading):
         whose = "With gather, the" if formulas.can_gather(spec) else "The"
         notes.append(f"{whose} load holds {_load_terms(on.loading)}.")
-    if launch.is_from_a_log and traits_of(launch.arguments).name == release.name:
+    if launch.is_from_a_log and release_of_dump(launch.arguments).name == release.name:
         notes.insert(0, f"By its arguments, this Megatron is nearest to {release.name}.")
     if not formulas.can_gather(spec):
         verdict = NOT_SHARDED if spec.recipe else NO_FP8

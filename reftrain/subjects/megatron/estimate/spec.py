@@ -8,14 +8,14 @@ from typing import Literal
 from reftrain.config.flags import Flags
 from reftrain.config.resolve import require, require_multiple, vocabulary
 from reftrain.subjects.megatron.estimate.memory_flags import MUST_BE_NEUTRAL, UNMODELLED_LOADS
-from reftrain.subjects.megatron.releases.known import Traits
+from reftrain.subjects.megatron.releases.known import Release
 
 _LONGEST_PATTERN = 4096
 
 
 @dataclass(frozen=True)
 class MegatronSpec:
-    release: Traits
+    release: Release
     # The model
     hidden: int
     query_size: int
@@ -52,7 +52,7 @@ class MegatronSpec:
     unknown_load: str | None  # why the load's peak cannot be predicted
 
 
-def resolve_megatron(flags: Flags, release: Traits, ranks: int) -> MegatronSpec:
+def resolve_megatron(flags: Flags, release: Release, ranks: int) -> MegatronSpec:
     for name in MUST_BE_NEUTRAL:
         flags.get(name)
     flags.need("bf16", "only bf16 training, with or without FP8, is modelled")

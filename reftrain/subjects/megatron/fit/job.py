@@ -17,7 +17,7 @@ from reftrain.subjects.megatron.fit.orders import CHECKPOINTS, STEPS, Trace, Tra
 from reftrain.subjects.megatron.job.flags import REFUSED, is_ignored, nearest_form
 from reftrain.subjects.megatron.job.job import environment_of, find_entry
 from reftrain.subjects.megatron.job.launch import is_fine_tuning, ranks_of
-from reftrain.subjects.megatron.releases.known import traits_of_version
+from reftrain.subjects.megatron.releases.known import release_of
 from reftrain.subjects.megatron.releases.known_bugs import warnings_for
 from reftrain.subjects.megatron.releases.sources import Source, entry_script
 
@@ -211,7 +211,7 @@ def _flags_it_may_set(program: str, given: Flags) -> list[str]:
 
 def _null_tokenizers_size(flags: Flags, megatron: Source, notes: list[str]) -> int:
     """The --vocab-size with which the null tokenizer has as many tokens as the job's own."""
-    added = traits_of_version(megatron.version).null_tokenizer_adds
+    added = release_of(megatron.version).null_tokenizer_adds
     if flags.has("padded-vocab-size") and not flags.has("vocab-size"):
         return int(flags.get("padded-vocab-size")) - added
     doubts = flags.doubts()

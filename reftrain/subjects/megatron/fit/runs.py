@@ -23,7 +23,7 @@ from reftrain.subjects.megatron.fit import inputs
 from reftrain.subjects.megatron.fit.orders import CHECKPOINTS, OUTCOME, Failure, Outcome, Trace, read_outcome
 from reftrain.subjects.megatron.rank.main import InRank, Orders
 from reftrain.subjects.megatron.rank.start import Emulation
-from reftrain.subjects.megatron.releases.cache import cache_folder
+from reftrain.subjects.megatron.releases.sources import cache_folder
 
 _MOST_AT_ONCE = 8  # each takes some hundreds of megabytes
 _KEPT_SECONDS = 30 * 24 * 3600  # after a trace's last use

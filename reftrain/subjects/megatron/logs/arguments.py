@@ -16,7 +16,7 @@ from reftrain.subjects.megatron.releases.argument_defaults import (
     RENAMED,
     TURNED_OFF_BY,
 )
-from reftrain.subjects.megatron.releases.known import traits_of
+from reftrain.subjects.megatron.releases.known import release_of_dump
 
 UNDER_TEST: dict[str, Literal["gather", "resume"]] = {
     **dict.fromkeys(("fp8_param_gather", "fp8_param", "reuse_grad_buf_for_mxfp8_param_ag"), "gather"),
@@ -86,7 +86,7 @@ class Arguments(dict[str, str]):
         if not self.count("vocab_size") and self.count("padded_vocab_size"):
             given |= {"vocab_size": self["padded_vocab_size"], "tokenizer_type": "None"}
         # Flags are read by 0.14's rules, which are the reference trainer's. Its null tokenizer adds a token.
-        if given.get("tokenizer_type") == "NullTokenizer" and not traits_of(self).null_tokenizer_adds:
+        if given.get("tokenizer_type") == "NullTokenizer" and not release_of_dump(self).null_tokenizer_adds:
             del given["tokenizer_type"]
         for name in self:
             if _RUNNING.fullmatch(name) or name in ("padded_vocab_size", "model_type"):

@@ -1,6 +1,10 @@
-"""Megatron's TensorBoard file, which its last rank writes: losses, memory, and the arguments as text."""
+"""Megatron's TensorBoard file, which its last rank writes: losses, memory, and the arguments as text.
+
+The golden values of its functional tests are samples of such a file.
+"""
 
 import hashlib
+import json
 import math
 import re
 import struct
@@ -13,11 +17,12 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 
 from reftrain.errors import InputError
-from reftrain.record.logged import Logged, Losses, Peaks
+from reftrain.record.logged import Logged, Losses, Peaks, Series
 from reftrain.record.model import Record
 from reftrain.subjects.megatron.logs.arguments import Arguments
 
-SOURCE = "TensorBoard"
+_TENSORBOARD = "TensorBoard"
+_GOLDEN = "golden values"
 LOSS_TAG, PEAK_TAG, RESTING_TAG = "lm loss", "mem-max-allocated-bytes", "mem-allocated-bytes"
 FP32_ROUNDING = 2**-24
 _TEXT = "/text_summary"
@@ -56,7 +61,7 @@ def _events(path: Path) -> Iterator[Any]:
 
 def read_events(path: Path) -> Record:
     arguments, logged = Arguments(), Logged()
-    losses, peaks = Losses(SOURCE), Peaks(SOURCE, None)
+    losses, peaks = Losses(_TENSORBOARD), Peaks(_TENSORBOARD, None)
     series = {LOSS_TAG: losses.values, PEAK_TAG: peaks.values, RESTING_TAG: peaks.resting}
     for event in _events(path):
         for value in event.summary.value:
@@ -67,7 +72,7 @@ def read_events(path: Path) -> Record:
                 if value.tag in series:
                     series[value.tag].add(event.step, number)
                 elif value.tag.endswith("loss") and not (math.isfinite(number) or logged.not_finite):
-                    logged.not_finite = f"step {event.step}: {SOURCE} has a {value.tag} that is not finite"
+                    logged.not_finite = f"step {event.step}: {_TENSORBOARD} has a {value.tag} that is not finite"
     if losses.values:
         with path.open("rb") as file:
             losses.digest = hashlib.file_digest(file, "sha256").hexdigest()
@@ -79,3 +84,49 @@ def read_events(path: Path) -> Record:
     if step := arguments.count("iteration"):
         logged.resumed, logged.loaded_step = True, step
     return Record.of_logs(arguments, logged)
+
+
+def is_golden(fields: dict[str, Any]) -> bool:
+    return any(isinstance(fields.get(tag), dict) and "values" in fields[tag] for tag in (LOSS_TAG, PEAK_TAG))
+
+
+def _values(path: Path, fields: dict[str, Any], tag: str) -> dict[int, float | None]:
+    """The string "nan" stands for a step that TensorBoard did not have, so it is None here. Null is a real NaN."""
+    metric = fields.get(tag, {"values": {}})
+    values = metric.get("values") if isinstance(metric, dict) else None
+    if not isinstance(values, dict):
+        raise InputError(f"{path}: the values of {tag!r} do not name their steps, as they do from Megatron 0.14 on")
+    found: dict[int, float | None] = {}
+    for step, value in values.items():
+        try:
+            if not 0 <= int(step) < 2**63 or isinstance(value, bool):
+                raise ValueError(step)
+            found[int(step)] = None if value == "nan" else math.nan if value is None else float(value)
+        except (OverflowError, TypeError, ValueError):
+            raise InputError(f"{path}: {tag!r} has {value!r:.40} at step {step!r:.40}; both must be numbers") from None
+    return dict(sorted(found.items()))
+
+
+def _series(values: dict[int, float | None]) -> Series:
+    return Series((step, value) for step, value in values.items() if value is not None)
+
+
+def read_golden(path: Path, fields: dict[str, Any]) -> Record:
+    logged, losses = Logged(), _values(path, fields, LOSS_TAG)
+    values = _series(losses)
+    if values:
+        steps = list(losses)
+        digest = hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+        logged.losses = [Losses(_GOLDEN, values, rounding=5e-6, interval=math.gcd(*steps[1:]) or None, digest=digest)]
+        if values.first_step > steps[0]:
+            logged.resumed = True
+        if values.last_step < steps[-1]:
+            logged.finished = False
+    for tag in (tag for tag in fields if tag.endswith("loss") and tag != LOSS_TAG):
+        step = _series(_values(path, fields, tag)).first_not_finite
+        if step is not None:
+            logged.not_finite = f"step {step}: the {_GOLDEN} have a {tag} that is not finite"
+    if peaks := _series(_values(path, fields, PEAK_TAG)):
+        resting = _series(_values(path, fields, RESTING_TAG))
+        logged.peaks = [Peaks(_GOLDEN, None, values=peaks, rounding=peaks.last_value * FP32_ROUNDING, resting=resting)]
+    return Record.of_logs({}, logged)

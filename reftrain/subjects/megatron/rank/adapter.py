@@ -1,28 +1,138 @@
-"""Where Megatron keeps things. A fork may keep them anywhere, so what cannot be read is noted as absent."""
+"""Where Megatron and Transformer Engine keep things.
+
+A fork may keep them anywhere, so what cannot be read is noted as absent.
+"""
 
 import os
 import pickle
+import re
+import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
+from reftrain.config.spec import BLOCK
 from reftrain.config.terms import Owner
-from reftrain.probe.adapter import Recipe, WeightFormat
+from reftrain.probe.adapter import MXFP8, Recipe, WeightFormat
 from reftrain.probe.digest import Rows, Shard
 from reftrain.record.model import Part
-from reftrain.subjects.megatron.rank.fp8_tensors import is_quantized, parts_of
 from reftrain.subjects.megatron.rank.hooks import Model
-from reftrain.subjects.megatron.rank.names import Named, named_tensors
+from reftrain.trainer.kernels.base import Backend
+from reftrain.trainer.mxfp8 import E4M3, Blocks, Quantized
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+_TILE = 128
+_PARTS = ("_data", "_rowwise_data", "_rowwise_scale_inv", "_columnwise_data", "_columnwise_scale_inv", "_transpose")
+
+
+class Named(NamedTuple):
+    name: str  # which means the same on every rank
+    module: nn.Module  # that holds it
+    attribute: str
+    tensor: Tensor
+
+
+def named_tensors(chunks: Sequence[nn.Module]) -> Iterator[Named]:
+    """Every parameter, and each router's expert bias. Layers and experts have their numbers in the whole model."""
+    for chunk in chunks:
+        for path, module in chunk.named_modules():
+            biases = [(name, tensor) for name, tensor in module.named_buffers(recurse=False) if name == "expert_bias"]
+            for attribute, tensor in [*module.named_parameters(recurse=False), *biases]:
+                name = _in_whole_model(chunk, [*filter(None, path.split(".")), attribute])
+                yield Named(name + _part(name), module, attribute, tensor)
+
+
+def _in_whole_model(chunk: nn.Module, path: list[str]) -> str:
+    words = []
+    holder, first_expert = chunk, 0
+    for index, word in enumerate(path):
+        child = getattr(holder, word)
+        before = path[index - 1] if index else ""
+        numbered_weight = re.fullmatch(r"(weight|bias)(\d+)", word)
+        if before == "layers" and hasattr(child, "layer_number"):
+            words.append(str(child.layer_number - 1))
+        elif before == "local_experts":
+            words.append(str(first_expert + int(word)))
+        elif numbered_weight and hasattr(holder, "num_gemms"):
+            words.append(f"{numbered_weight[1]}{first_expert + int(numbered_weight[2])}")
+        elif numbered_weight and before == "experts":  # the old grouped MLP keeps all its experts in two tensors
+            words.append(f"{word}_from_expert_{first_expert}")
+        elif word != "module":
+            words.append(word)
+        first_expert = getattr(child, "local_expert_indices", [first_expert])[0]
+        holder = child
+    return ".".join(words)
+
+
+def _part(name: str) -> str:
+    """Each tensor-parallel rank's part counts as a tensor of its own. So does a pipeline stage's copy of the table."""
+    layout = sys.modules.get("megatron.core.parallel_state")
+    if layout is None:
+        return ""
+    parts = []
+    kind = "expert_tensor" if ".experts." in name else "tensor_model"
+    if getattr(layout, f"get_{kind}_parallel_world_size")() > 1:
+        parts.append(f"part {getattr(layout, f'get_{kind}_parallel_rank')()}")
+    if name.startswith("embedding.") and layout.get_pipeline_model_parallel_rank():
+        parts.append(f"stage {layout.get_pipeline_model_parallel_rank()}")
+    return f" ({', '.join(parts)})" if parts else ""
+
+
+class Blockwise:
+    """One fp32 scale, a power of two, for each tile of 128 x 128. Scales are given row by row, as MXFP8's are."""
+
+    band = _TILE
+
+    def quantize(self, values: Tensor) -> Quantized:
+        rows, columns = values.shape
+        padded = torch.nn.functional.pad(values.float(), (0, -columns % _TILE, 0, -rows % _TILE))
+        largest = padded.unflatten(0, (-1, _TILE)).unflatten(2, (-1, _TILE)).abs().amax((1, 3))
+        exponent_bits = (E4M3.largest / largest).view(torch.int32) & 0x7F800000
+        scales = 1 / exponent_bits.view(torch.float32).masked_fill(largest == 0, 1.0)
+        scales = scales.repeat_interleave(_TILE, 0)[:rows]
+        data = (values.float() / scales.repeat_interleave(_TILE, 1)[:, :columns]).to(E4M3.dtype)
+        return Quantized(Blocks(data, scales), Blocks(data, scales))
+
+    def dequantize(self, blocks: Blocks) -> Tensor:
+        return blocks.data.float() * blocks.scales.repeat_interleave(_TILE, 1)[:, : blocks.data.shape[1]]
+
+
+# The scales of the other recipes depend on a whole tensor, or on its history.
+RECIPES: dict[str, Recipe] = {"mxfp8": MXFP8(Backend()), "blockwise": Blockwise()}
+
+
+def is_quantized(tensor: object) -> bool:
+    return hasattr(tensor, "_rowwise_data") or hasattr(tensor, "_fp8_dtype")
+
+
+def parts_of(quantized: object) -> list[Tensor]:
+    parts = (getattr(quantized, name, None) for name in _PARTS)
+    return [part for part in parts if part is not None]
+
+
+def blocks_of(quantized: Any, way: str, shape: tuple[int, int], recipe: Recipe) -> Blocks | None:
+    """The "rowwise" or "columnwise" orientation, without the padding of its scales. None if it is not held."""
+    data, scales = getattr(quantized, f"_{way}_data"), getattr(quantized, f"_{way}_scale_inv")
+    if data is None:
+        return None
+    rows, columns = shape
+    if isinstance(recipe, Blockwise):
+        if way == "columnwise":
+            data, scales = data.T, scales.T
+        scales = scales[:, : -(-columns // _TILE)].repeat_interleave(_TILE, 0)[:rows]
+    else:
+        if getattr(quantized, "_with_gemm_swizzled_scales", False):
+            raise NotImplementedError("its scales are swizzled for the GEMM")
+        scales = scales[:rows, : columns // BLOCK] if way == "rowwise" else scales[: rows // BLOCK, :columns]
+    return Blocks(data.reshape(shape).contiguous().view(E4M3.dtype), scales.contiguous())
 
 
 def as_matrix(tensor: Tensor) -> tuple[int, int]:

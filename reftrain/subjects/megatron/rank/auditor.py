@@ -12,9 +12,7 @@ from torch import Tensor, nn
 
 from reftrain.probe.recorder import Probe
 from reftrain.record.model import Collective, PhaseAudit
-from reftrain.subjects.megatron.rank.adapter import MegatronAdapter, as_matrix
-from reftrain.subjects.megatron.rank.fp8_tensors import blocks_of, is_quantized
-from reftrain.subjects.megatron.rank.names import Named
+from reftrain.subjects.megatron.rank.adapter import MegatronAdapter, Named, as_matrix, blocks_of, is_quantized
 
 if TYPE_CHECKING:
     from reftrain.emulator.nccl import Flight

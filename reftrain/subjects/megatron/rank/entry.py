@@ -2,16 +2,17 @@
 
     torchrun --nproc_per_node 2 entry.py [Megatron flags]
 
-It serves releases 0.17 to 0.21, and imports nothing of reftrain, because ranks may run where that is not installed.
+It goes by what the Megatron at hand offers, and imports nothing of reftrain, which a rank may not have installed.
 Every rank reads its own copy of each batch, so tensor-parallel ranks need no broadcast.
 """
 
 import functools
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from megatron.core import package_info, parallel_state
+from megatron.core import parallel_state
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, MockGPTDataset
 from megatron.core.enums import ModelType
@@ -19,10 +20,9 @@ from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.transformer.multi_token_prediction import get_mtp_ranks
 from megatron.core.transformer.spec_utils import import_module
 from megatron.core.utils import get_attr_wrapped_model, get_batch_on_this_cp_rank
-from megatron.training import argument_utils, arguments, get_args, get_tokenizer, global_vars, pretrain
+from megatron.training import argument_utils, arguments, get_args, get_tokenizer, global_vars, initialize, pretrain
 from megatron.training.utils import get_blend_and_blend_per_split
 
-RELEASE = (package_info.MAJOR, package_info.MINOR)
 BATCH = ("tokens", "position_ids", "attention_mask", "labels", "loss_mask")
 # These ask for other datasets or losses than those of plain pretraining.
 UNSUPPORTED = ("sft", "fim_data", "use_varlen_dataset", "dataloader_inter_document_masking", "logits_load_dir")
@@ -127,8 +127,10 @@ def next_batch(batches: Iterator[dict[str, torch.Tensor]], model: Any) -> dict[s
         if name in BATCH:
             batch[name] = tensor.cuda(non_blocking=True)
     if get_args().context_parallel_size > 1:
-        not_hybrid = [False] if RELEASE >= (0, 18) else []
-        batch = get_batch_on_this_cp_rank(batch, *not_hybrid, cp_group=parallel_state.get_context_parallel_group())
+        # Later releases first ask whether each batch has a group of its own, under one name or another.
+        second_parameter = list(inspect.signature(get_batch_on_this_cp_rank).parameters)[1]
+        fixed_group = [] if second_parameter == "cp_group" else [False]
+        batch = get_batch_on_this_cp_rank(batch, *fixed_group, cp_group=parallel_state.get_context_parallel_group())
     return batch
 
 
@@ -160,18 +162,18 @@ def main() -> None:
         forward_step_func=forward_step,
         get_embedding_ranks=embedding_ranks,
     )
-    if RELEASE < (0, 18):
+    if not hasattr(arguments, "parse_and_validate_args"):
         train(model_provider=build_model, args_defaults=defaults)
         return
     args = arguments.parse_and_validate_args(args_defaults=defaults)
-    if RELEASE < (0, 19):
+    if not hasattr(argument_utils, "gpt_config_from_args"):
         train(argument_utils.pretrain_cfg_container_from_args(args), model_provider=build_model)
         return
     config = argument_utils.pretrain_cfg_container_from_args(args, argument_utils.gpt_config_from_args(args))
-    if RELEASE >= (0, 20):
+    if hasattr(global_vars, "set_run_config"):
         global_vars.set_run_config(config)
-    if RELEASE == (0, 20):
-        # Before it the parser built the tokenizer and the logs' writers, and after it `pretrain` does.
+    # 0.20 leaves the tokenizer and the logs' writers to this script. In others, the parser or `initialize` builds them.
+    if hasattr(global_vars, "initialize_runtime_services") and not hasattr(initialize, "initialize_runtime_services"):
         global_vars.initialize_runtime_services(args, training=True)
         argument_utils.resolve_tokenizer_vocab_size(config, args.padded_vocab_size)
     train(config)

@@ -15,9 +15,8 @@ from reftrain.config.terms import Evaluation, PhaseName, Step
 from reftrain.probe.recorder import PhaseMemory, Probe, environment_of, meter_for
 from reftrain.record.model import PROBED_PARTS, Part
 from reftrain.record.stored import write_record
-from reftrain.subjects.megatron.rank.adapter import MegatronAdapter
+from reftrain.subjects.megatron.rank.adapter import RECIPES, MegatronAdapter
 from reftrain.subjects.megatron.rank.auditor import Auditor
-from reftrain.subjects.megatron.rank.fp8_tensors import RECIPES
 from reftrain.subjects.megatron.rank.hooks import FUNCTIONS, TRAINING, Listener, Model, Result
 from reftrain.subjects.megatron.rank.main import PROBED, ProbeSettings, import_megatron
 from reftrain.subjects.megatron.rank.oracle import Oracle

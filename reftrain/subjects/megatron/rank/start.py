@@ -11,7 +11,7 @@ from reftrain.errors import InputError
 from reftrain.runner.fork_server import ForkServer
 from reftrain.runner.supervisor import Start, supervised
 from reftrain.subjects.megatron.rank.main import LIBRARY_CACHES, Orders, prepare_server, run_emulated, run_natively
-from reftrain.subjects.megatron.releases.cache import cache_folder
+from reftrain.subjects.megatron.releases.sources import cache_folder
 
 BOOT = Path(__file__).with_name("boot.py")
 

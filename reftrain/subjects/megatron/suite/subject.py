@@ -34,10 +34,10 @@ from reftrain.subjects.megatron.logs.stdout import read_log
 from reftrain.subjects.megatron.rank.hooks import Listener
 from reftrain.subjects.megatron.rank.main import PROBED, InRank, Orders, ProbeSettings, observer_in
 from reftrain.subjects.megatron.rank.start import BOOT, Emulation, environment_with, native_command
-from reftrain.subjects.megatron.releases.cache import cache_folder
 from reftrain.subjects.megatron.releases.known import release_of, series
 from reftrain.subjects.megatron.releases.sources import (
     OUR_ENTRY_SCRIPT,
+    cache_folder,
     megatron_source,
     python_path,
     transformer_engine_source,

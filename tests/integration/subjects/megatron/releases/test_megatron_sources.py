@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from reftrain.errors import InputError
-from reftrain.subjects.megatron.releases import cache, sources
+from reftrain.subjects.megatron.releases import sources
 from reftrain.subjects.megatron.releases.sources import Source, megatron_source, python_path, transformer_engine_source
 
 TRANSFORMER_ENGINE = {"transformer_engine/pytorch/__init__.py": ""}
@@ -128,8 +128,8 @@ def test_a_folder_that_was_half_filled_is_not_kept():
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        cache.cached("thing", interrupted)
-    folder = cache.cached("thing", lambda folder: (folder / "whole").touch())
+        sources.cached("thing", interrupted)
+    folder = sources.cached("thing", lambda folder: (folder / "whole").touch())
     assert os.listdir(folder) == ["whole"]
     assert not list(folder.parent.glob("*partial*"))
 
@@ -169,8 +169,8 @@ def test_a_transformer_engine_checkout_can_read_its_own_version(tmp_path, monkey
 
 def test_only_the_packages_that_the_environment_lacks_are_fetched(index, tmp_path, monkeypatch):
     make_wheel(index, "absent-package", "1.0", {"absent_package.py": ""})
-    monkeypatch.setattr(sources, "_PSUTIL", cache.Wheel("pytest", "1.0"))
-    monkeypatch.setattr(sources, "_PYBIND11", cache.Wheel("absent-package", "1.0"))
+    monkeypatch.setattr(sources, "_PSUTIL", sources.Wheel("pytest", "1.0"))
+    monkeypatch.setattr(sources, "_PYBIND11", sources.Wheel("absent-package", "1.0"))
     wheel = Source("Megatron", make_folder(tmp_path / "wheel", megatron_files("0.21.0")), "0.21.0")
     assert python_path(wheel, None, never_said) == [wheel.folder]
 
