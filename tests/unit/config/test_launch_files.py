@@ -8,13 +8,11 @@ from dataclasses import replace
 
 import pytest
 
-from reftrain.checks.cases import Case
 from reftrain.cli import main
-from reftrain.config.arms import Arm
 from reftrain.errors import InputError
+from reftrain.subjects.megatron.job.job import Job
 from reftrain.subjects.megatron.job.launch import read_launch
 from reftrain.subjects.megatron.releases.sources import Source
-from reftrain.subjects.megatron.suite.scenario import Hardware, MegatronJob
 from reftrain.subjects.reference.scenario import Scenario
 from reftrain.subjects.scenarios import SCENARIO
 from tests.helpers import DATA, job_of, shared
@@ -188,13 +186,9 @@ def test_the_suite_takes_a_dump_but_megatron_is_not_started_from_one(saved):
     assert Scenario("log", "cpu", saved(LOG), custom=tuple(MXFP8)).spec.model.moe.experts == 64
     checkout = Source("Megatron", DATA / "stand-in-megatron", "0.14.0")
     with pytest.raises(InputError, match="Give the job's script or YAML"):
-        _ = MegatronJob(checkout, saved(LOG), [], Hardware()).entry
-    job = MegatronJob(checkout, saved(YAML), [], Hardware())
-    assert (job.entry.name, job.ranks(Case("any", Arm("off"), 1)), job.environment["CUBLAS_WORKSPACE_CONFIG"]) == (
-        "pretrain_gpt.py",
-        2,
-        ":4096:8",
-    )
+        _ = Job(checkout, read_launch(saved(LOG), {})).entry
+    job = Job(checkout, read_launch(saved(YAML), {}))
+    assert (job.entry.name, job.ranks, job.environment["CUBLAS_WORKSPACE_CONFIG"]) == ("pretrain_gpt.py", 2, ":4096:8")
 
 
 AS_SAVED = {

@@ -91,7 +91,7 @@ def _accepted(job: TracedJob, tracing: Tracing, megatron: Source, *, is_from_a_l
     """Asks Megatron first, so that one error names everything that the user has to supply."""
     parsed, log = _first_look(tracing, job.parsing())
     if parsed.failure and parsed.failure.phase == "build" and job.entry != entry_script(megatron):
-        job = job.with_stock_entry(megatron, f"{job.entry.name} does not start here ({parsed.failure.message})")
+        job = job.as_stock_model(f"{job.entry.name} does not start here ({parsed.failure.message})")
         parsed, log = _first_look(tracing, job.parsing())
     if parsed.failure and not job.missing:
         if parsed.failure.phase != "build":

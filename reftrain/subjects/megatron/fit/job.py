@@ -1,47 +1,29 @@
-"""From a launch to the command of each traced rank."""
+"""From a launch to the job of each traced stage, and what the user must give first."""
 
 import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from reftrain.config import catalog, unknown
-from reftrain.config.arms import GATHER
+from reftrain.config import unknown
 from reftrain.config.flags import HIDDEN, Flags, group, left_out, removed, without
 from reftrain.config.launch_files.command import Launch
 from reftrain.config.resolve import vocabulary
 from reftrain.errors import InputError
 from reftrain.subjects.megatron.fit.orders import CHECKPOINTS, STEPS, Trace, TracerSettings
 from reftrain.subjects.megatron.job.flags import REFUSED, is_ignored, nearest_form
-from reftrain.subjects.megatron.job.job import environment_of, find_entry
-from reftrain.subjects.megatron.job.launch import is_fine_tuning, ranks_of
+from reftrain.subjects.megatron.job.job import KINDS, Job
+from reftrain.subjects.megatron.job.launch import is_fine_tuning
 from reftrain.subjects.megatron.releases.known import release_of
 from reftrain.subjects.megatron.releases.known_bugs import warnings_for
-from reftrain.subjects.megatron.releases.sources import Source, entry_script
+from reftrain.subjects.megatron.releases.sources import Source
 
 _SIZES = tuple(f"{kind}-parallel-size" for kind in ("tensor-model", "pipeline-model", "context", "expert-model"))
 _VIRTUAL = ("num-layers-per-virtual-pipeline-stage", "num-virtual-stages-per-pipeline-rank")
 _GROUP = "microbatch-group-size-per-virtual-pipeline-stage"
 _SCHEDULE = "step-batch-size-schedule"  # its largest batch is traced
-_COUNTS = (*_SIZES, "expert-tensor-parallel-size", "padded-vocab-size", "ranks", _GROUP)
-_CATALOGUED = [
-    "micro-batch-size",
-    "global-batch-size",
-    "vocab-size",
-    "seq-length",
-    "num-attention-heads",
-    "num-query-groups",
-]
-# The values that are read here. A flag that is not listed takes any number of words.
-_KINDS = {
-    **{name: catalog.KINDS[name] for name in _CATALOGUED},
-    _SCHEDULE: catalog.WORDS,
-    **dict.fromkeys(_COUNTS, catalog.COUNT),
-    **catalog.each(catalog.TEXT, "tokenizer-type tokenizer-model vocab-file moe-token-dispatcher-type ckpt-format"),
-    **catalog.each(catalog.TEXT, "fp8-recipe optimizer eval-iters save-interval cuda-graph-impl"),
-}
 _REQUIRED = ("num-layers", "hidden-size", "num-attention-heads", "seq-length", "micro-batch-size")
 _GPT2_VOCABULARY = 50_257
 _STOCK_ENTRY = "The model is the one that pretrain_gpt.py would build, because {}."
@@ -49,41 +31,18 @@ _OURS = f"""--mock-data --split 100,0,0 --tokenizer-type NullTokenizer --num-wor
     --train-iters {2 * STEPS} --save-interval {STEPS} --eval-iters 0 --eval-interval 1000 --save {CHECKPOINTS}"""
 
 
-@dataclass(frozen=True)
-class TracedJob:
-    given: Flags  # the user's, for questions about the job
-    words: list[str]  # for Megatron
-    ranks: int
-    entry: Path
-    environment: dict[str, str]
+@dataclass(frozen=True, kw_only=True)
+class TracedJob(Job):
+    """The user's job, with our data and schedule, and without what the emulator cannot run."""
+
+    given: Flags  # as the user gave them
     notes: list[str]
     missing: dict[str, str]  # flags that only the user can give, and why. Until then, the job can only be parsed
     cautions: list[str]  # ways in which this may not be the job that the user means
 
-    def size(self, kind: str) -> int:
-        return int(self.given.get(f"{kind}-parallel-size", 1))
-
     @property
-    def stages(self) -> int:
-        return self.size("pipeline-model")
-
-    @property
-    def recipe(self) -> str | None:
-        if self.given.has("fp4-format"):
-            return "nvfp4"
-        return str(self.given.get("fp8-recipe", "delayed")) if self.given.has("fp8-format") else None
-
-    @property
-    def _gather_flags(self) -> list[str]:
-        return ["--fp4-param-gather"] if self.recipe == "nvfp4" else GATHER["reuse" if self.recipe == "mxfp8" else "on"]
-
-    @property
-    def gathers(self) -> bool:
-        return self.recipe is not None and self.given.has(self._gather_flags[0][2:])
-
-    @property
-    def can_gather(self) -> bool:
-        return self.recipe is not None and self.given.has("use-distributed-optimizer")
+    def environment(self) -> dict[str, str]:
+        return {"CUDA_DEVICE_MAX_CONNECTIONS": os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "1")} | super().environment
 
     def known_bugs(self, version: str) -> list[str]:
         return warnings_for(self.given, version, mxfp8_gather=self.recipe == "mxfp8" and self.gathers)
@@ -103,15 +62,12 @@ class TracedJob:
             lines.append("The script's own arguments ($1, $2 and so on) go right after its name, before any flag.")
         return "\n".join(["give these on the command line, after the launch file:", *lines])
 
-    def with_stock_entry(self, megatron: Source, why: str) -> "TracedJob":
-        return replace(self, entry=entry_script(megatron), notes=[*self.notes, _STOCK_ENTRY.format(why)])
+    def as_stock_model(self, why: str) -> Self:
+        return replace(self.with_stock_entry(), notes=[*self.notes, _STOCK_ENTRY.format(why)])
 
-    def without(self, flags: Sequence[str]) -> "TracedJob":
-        missing = {name: why for name, why in self.missing.items() if name not in flags}
-        return replace(self, words=_layered(self.words, without(*flags)).words(), missing=missing)
-
-    def with_flags(self, flags: Sequence[str]) -> "TracedJob":
-        return replace(self, words=_layered(self.words, flags).words())
+    def without(self, names: Sequence[str]) -> Self:
+        missing = {name: why for name, why in self.missing.items() if name not in names}
+        return replace(self.with_flags(without(*names)), missing=missing)
 
     def advised_by(self, refusal: str) -> list[str]:
         """Some of Megatron's refusals name another value for one of the job's flags."""
@@ -141,35 +97,31 @@ class TracedJob:
         return Trace("Megatron's import and its checks", str(self.entry), self.words, settings, self.environment)
 
     def trace(self, title: str, stage: int, *, gathers: bool, saver: Trace | None = None, **settings: Any) -> Trace:
-        more = self._batch(stage)
-        if gathers != self.gathers:
-            more += self._gather_flags if gathers else without(*self._gather_flags)
+        job = self.with_flags(self._batch(stage)).with_gather(gathers)
         if saver:
-            more += ["--load", CHECKPOINTS, *(["--finetune"] if self.fine_tunes else [])]
+            loading = ["--load", CHECKPOINTS, *(["--finetune"] if self.fine_tunes else [])]
             # The job is taken to resume its own checkpoint, so one that saves no optimizer loads none.
-            more += ["--no-load-optim"] if self.given.has("no-save-optim") else []
+            job = job.with_flags(loading, ["--no-load-optim"] if self.given.has("no-save-optim") else [])
         stride = self.ranks // self.stages
         if self.given.has("use-tp-pp-dp-mapping"):
             stride = self.size("tensor-model") * self.size("context")
         place = TracerSettings(stage, stage * stride, self.ranks, **settings)
-        return Trace(title, str(self.entry), _layered(self.words, more).words(), place, self.environment, saver=saver)
-
-
-def _layered(first: Sequence[str], *later: Sequence[str]) -> Flags:
-    return Flags(first, [word for words in later for word in words], _KINDS, refusal=None)
+        return Trace(title, str(self.entry), job.words, place, self.environment, saver=saver)
 
 
 def read_job(launch: Launch, arguments: Sequence[str], megatron: Source) -> TracedJob:
-    typed = _layered(launch.flags, arguments, without(HIDDEN))
+    job = Job(megatron, launch).with_flags(arguments, without(HIDDEN))
+    typed = job.flags
     for name, feature in REFUSED.items():
         if typed.has(name):
             raise InputError(f"--{name}: {feature} cannot be traced. Without its flags, the answer is for another job")
     doubts = {name: why for name, why in typed.doubts().items() if name == _SCHEDULE or not is_ignored(name)}
     missing = doubts | {name: "it is not given" for name in _REQUIRED if not typed.has(name)}
-    hidden = next((flag.doubt for flag in group(launch.flags, _KINDS) if flag.name == HIDDEN), None)
+    hidden = next((flag.doubt for flag in group(launch.flags, KINDS) if flag.name == HIDDEN), None)
     if hidden and HIDDEN not in removed(arguments):
         missing[HIDDEN] = hidden
-    given = _layered(launch.flags, arguments, without(HIDDEN, *doubts))
+    job = job.with_flags(without(*doubts))
+    given = job.flags
 
     notes = left_out(arguments) + [note for note in launch.notes if not (given.has("ranks") and "--ranks" in note)]
     replacements, caveats = nearest_form(given)
@@ -183,22 +135,21 @@ def read_job(launch: Launch, arguments: Sequence[str], megatron: Source) -> Trac
     except InputError as error:
         missing.setdefault("vocab-size", str(error))
     try:
-        ranks = _checked_ranks(given, launch, are_sizes_known=not doubts.keys() & {*_SIZES})
+        ranks = _checked_ranks(job, are_sizes_known=not doubts.keys() & {*_SIZES})
     except InputError as error:
         ranks = 1
         missing["ranks"] = str(error).removeprefix("give --ranks: ")
 
-    ignored = without(*filter(is_ignored, given.names()))
-    words = _layered(launch.flags, arguments, without(HIDDEN, *doubts), ignored, replacements, ours).words()
-    environment = {"CUDA_DEVICE_MAX_CONNECTIONS": os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "1")}
-    environment |= environment_of(launch, given)
-    cautions: list[str] = []
-    entry = None if launch.is_from_a_log else find_entry(launch, megatron)
-    if not (entry or launch.is_from_a_log):
+    job = job.with_flags(without(*filter(is_ignored, given.names())), replacements, ours, ["--ranks", str(ranks)])
+    traced = TracedJob(megatron, launch, job.overrides, given=given, notes=notes, missing=missing, cautions=[])
+    if launch.is_from_a_log:
+        return traced.with_stock_entry()
+    try:
+        _ = traced.entry
+    except InputError:
         name = Path(unknown.known_part(launch.entry)).name
-        notes.append(_STOCK_ENTRY.format(f"{name} is not at hand"))
-        cautions = _flags_it_may_set(name, given)
-    return TracedJob(given, words, ranks, entry or entry_script(megatron), environment, notes, missing, cautions)
+        return replace(traced.as_stock_model(f"{name} is not at hand"), cautions=_flags_it_may_set(name, given))
+    return traced
 
 
 def _flags_it_may_set(program: str, given: Flags) -> list[str]:
@@ -222,9 +173,7 @@ def _null_tokenizers_size(flags: Flags, megatron: Source, notes: list[str]) -> i
         if "vocab-file" in doubts or not os.path.isfile(flags.get("vocab-file")):
             notes.append(f"--vocab-file is not at hand, so it is taken to hold GPT-2's {_GPT2_VOCABULARY:,} tokens.")
             return _GPT2_VOCABULARY - added
-        return (
-            vocabulary(_layered(["--tokenizer-type=GPT2BPETokenizer", "--vocab-file", flags.get("vocab-file")])) - added
-        )
+        return vocabulary(Flags(["--tokenizer-type", kind, "--vocab-file", flags.get("vocab-file")], [])) - added
     if kind == "HuggingFaceTokenizer" and "tokenizer-model" not in doubts:
         try:
             return vocabulary(flags) - added
@@ -233,17 +182,17 @@ def _null_tokenizers_size(flags: Flags, megatron: Source, notes: list[str]) -> i
     raise InputError("the tokenizer is not at hand, and only its size is needed")
 
 
-def _checked_ranks(flags: Flags, launch: Launch, *, are_sizes_known: bool) -> int:
+def _checked_ranks(job: Job, *, are_sizes_known: bool) -> int:
+    flags, launch = job.flags, job.launch
     if not (flags.has("ranks") or launch.ranks()):
         raise InputError("nothing says how many GPUs the job has")
     if not (are_sizes_known or flags.has("ranks") or launch.states_its_ranks):
         raise InputError("the file does not say how many GPUs the job has")
-    ranks = ranks_of(flags, launch)
-    tensor, pipeline, context, expert = (flags.get(name, 1) for name in _SIZES)
-    products = {"tensor x pipeline x context": tensor * pipeline * context}
+    ranks = job.ranks
+    products = {"tensor x pipeline x context": job.size("tensor-model") * job.stages * job.size("context")}
     if flags.has("num-experts"):
         products["expert x expert tensor x pipeline"] = (
-            expert * flags.get("expert-tensor-parallel-size", tensor) * pipeline
+            job.size("expert-model") * job.size("expert-tensor") * job.stages
         )
     for name, product in products.items():
         if ranks % product:

@@ -1,35 +1,121 @@
-"""What the suite and a trace both ask of a launch."""
+"""One job, for the suite and for a trace: a launch on a Megatron, with flags that override the launch's own."""
 
 import os
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Self
 
-from reftrain.config import unknown
-from reftrain.config.flags import Flags
+from reftrain.config import catalog, unknown
+from reftrain.config.arms import GATHER
+from reftrain.config.flags import Flags, without
 from reftrain.config.launch_files.command import Launch
+from reftrain.config.spec import Gather
+from reftrain.errors import InputError
+from reftrain.subjects.megatron.job.launch import ranks_of
 from reftrain.subjects.megatron.releases.sources import Source, entry_script
 
+KINDS = {
+    **catalog.KINDS,
+    **catalog.each(
+        catalog.COUNT,
+        """tensor-model-parallel-size pipeline-model-parallel-size context-parallel-size expert-tensor-parallel-size
+        padded-vocab-size microbatch-group-size-per-virtual-pipeline-stage""",
+    ),
+    **catalog.each(catalog.TEXT, "fp8-recipe optimizer ckpt-format cuda-graph-impl"),
+    **catalog.each(catalog.WORDS, "step-batch-size-schedule moe-aux-loss-coeff moe-router-load-balancing-type"),
+}
+_STOCK_PROGRAM = "pretrain_gpt.py"
 # Megatron's deterministic mode insists on these.
 _DETERMINISTIC = {"NCCL_ALGO": "Ring", "NVTE_ALLOW_NONDETERMINISTIC_ALGO": "0", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
 _PLACEMENT = re.compile(r"(LOCAL_|NODE_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_\w+|CUDA_VISIBLE_DEVICES")
 
 
-def find_entry(launch: Launch, megatron: Source) -> Path | None:
-    """In Megatron's folder, wherever the script says; or else the user's own, beside the script or here."""
-    named = Path(unknown.known_part(launch.entry))
-    places = [megatron.folder.joinpath(*named.parts[start:]) for start in range(named.is_absolute(), len(named.parts))]
-    if launch.folder:
-        places += [launch.folder / named, named.absolute()]
-    for path in places:
-        if path.is_file():
-            return path
-    return entry_script(megatron) if named.name == "pretrain_gpt.py" else None
+@dataclass(frozen=True)
+class Job:
+    """Flags that reftrain does not know pass through, for Megatron's own parser to judge."""
 
+    megatron: Source
+    launch: Launch
+    overrides: tuple[str, ...] = ()  # as on a command line: the last value counts, and `--without NAME` removes a flag
 
-def environment_of(launch: Launch, flags: Flags) -> dict[str, str]:
-    """What the script exports, where that is known and is not the launcher's to say."""
-    values = {name: unknown.as_shell_sees(value) for name, value in launch.exported.items()}
-    exported = {name: value for name, value in values.items() if value and not _PLACEMENT.fullmatch(name)}
-    if flags.has("deterministic-mode"):
-        return {name: os.environ.get(name, value) for name, value in _DETERMINISTIC.items()} | exported
-    return exported
+    def with_flags(self, *layers: Sequence[str]) -> Self:
+        return replace(self, overrides=(*self.overrides, *(word for layer in layers for word in layer)))
+
+    def with_gather(self, gathers: bool) -> Self:
+        if gathers == self.gathers:
+            return self
+        return self.with_flags(self.gather_flags if gathers else without(*self.gather_flags))
+
+    def with_stock_entry(self) -> Self:
+        return replace(self, launch=replace(self.launch, program=_STOCK_PROGRAM, folder=None))
+
+    @cached_property
+    def flags(self) -> Flags:
+        return Flags(self.launch.flags, self.overrides, KINDS, refusal=None)
+
+    @property
+    def words(self) -> list[str]:
+        """What Megatron is given. --ranks is reftrain's own."""
+        return self.with_flags(without("ranks")).flags.words()
+
+    @property
+    def ranks(self) -> int:
+        return ranks_of(self.flags, self.launch)
+
+    def size(self, kind: str) -> int:
+        """Of tensor-model, pipeline-model, context, expert-model or expert-tensor parallelism."""
+        default = self.size("tensor-model") if kind == "expert-tensor" else 1
+        return int(self.flags.get(f"{kind}-parallel-size", default))
+
+    @property
+    def stages(self) -> int:
+        return self.size("pipeline-model")
+
+    @property
+    def recipe(self) -> str | None:
+        if self.flags.has("fp8-format"):
+            return str(self.flags.get("fp8-recipe", "delayed"))
+        return "nvfp4" if self.flags.has("fp4-format") else None
+
+    @property
+    def gather(self) -> Gather:
+        """The way to gather that the recipe needs, whether or not the job gathers."""
+        return "reuse" if self.recipe == "mxfp8" else "on"
+
+    @property
+    def gather_flags(self) -> list[str]:
+        return ["--fp4-param-gather"] if self.recipe == "nvfp4" else GATHER[self.gather]
+
+    @property
+    def gathers(self) -> bool:
+        return self.recipe is not None and self.flags.has(self.gather_flags[0].removeprefix("--"))
+
+    @property
+    def can_gather(self) -> bool:
+        return self.recipe is not None and self.flags.has("use-distributed-optimizer")
+
+    @cached_property
+    def entry(self) -> Path:
+        """In Megatron's folder, wherever the script says; or else the user's own, beside the script or here."""
+        named, folder = Path(unknown.known_part(self.launch.entry)), self.megatron.folder
+        places = [folder.joinpath(*named.parts[start:]) for start in range(named.is_absolute(), len(named.parts))]
+        if self.launch.folder:
+            places += [self.launch.folder / named, named.absolute()]
+        for path in places:
+            if path.is_file():
+                return path
+        if named.name == _STOCK_PROGRAM:
+            return entry_script(self.megatron)
+        raise InputError(f"the script runs {named}, which is neither in {folder} nor where it says")
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """What the script exports, where that is known and is not the launcher's to say."""
+        values = {name: unknown.as_shell_sees(value) for name, value in self.launch.exported.items()}
+        exported = {name: value for name, value in values.items() if value and not _PLACEMENT.fullmatch(name)}
+        if self.flags.has("deterministic-mode"):
+            return {name: os.environ.get(name, value) for name, value in _DETERMINISTIC.items()} | exported
+        return exported

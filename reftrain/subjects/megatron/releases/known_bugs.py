@@ -20,7 +20,7 @@ def _overlaps(flags: Flags) -> bool:
 
 
 def _evaluates(flags: Flags) -> bool:
-    return "eval-iters" in flags.doubts() or flags.get("eval-iters") != "0"
+    return "eval-iters" in flags.doubts() or flags.get("eval-iters") != 0
 
 
 def _has_two_optimizers(flags: Flags) -> bool:

@@ -1,4 +1,4 @@
-"""From a Megatron and a launch script to the command of each case. Flags that reftrain does not know pass through."""
+"""From a Megatron and a launch script to the job of each case."""
 
 import os
 from collections.abc import Sequence
@@ -7,13 +7,9 @@ from functools import cached_property
 from pathlib import Path
 
 from reftrain.checks.cases import Case
-from reftrain.config import catalog, unknown
 from reftrain.config.arms import GATHER, OVERLAP
-from reftrain.config.flags import Flags, without
-from reftrain.config.launch_files.command import Launch
-from reftrain.config.spec import Gather
-from reftrain.errors import InputError
-from reftrain.subjects.megatron.job.job import environment_of, find_entry
+from reftrain.config.flags import Flags, group, without
+from reftrain.subjects.megatron.job.job import Job
 from reftrain.subjects.megatron.job.launch import read_launch, split_arguments
 from reftrain.subjects.megatron.job.shrink import Shrunk, shrink
 from reftrain.subjects.megatron.releases.sources import Source
@@ -45,7 +41,6 @@ _NO_CLIPPING = (
     "and clipping would pass that rounding on to the weights."
 )
 _FP8_FLAGS = ("fp8-format", "fp8-recipe", "moe-router-padding-for-fp8")
-_KINDS = catalog.KINDS | {"fp8-recipe": catalog.TEXT}
 
 
 @dataclass(frozen=True)
@@ -56,7 +51,7 @@ class Hardware:
 
 
 @dataclass(frozen=True)
-class MegatronJob:
+class Scenario:
     megatron: Source
     script: Path | None
     custom: Sequence[str]  # the script's arguments, then flags
@@ -67,111 +62,81 @@ class MegatronJob:
         return not (self.script or self.custom)
 
     @cached_property
-    def _launch(self) -> Launch:
-        launch = read_launch(self.script or MEGATRON, os.environ, split_arguments(self.custom)[0])
-        return launch if self.script else replace(launch, folder=None)
-
-    @property
-    def applies_load_fix(self) -> bool:
-        return self._launch.applies_load_fix
-
-    @cached_property
-    def entry(self) -> Path:
-        found = find_entry(self._launch, self.megatron)
-        if found is None:
-            named = unknown.known_part(self._launch.entry)
-            raise InputError(f"the script runs {named}, which is neither in {self.megatron.folder} nor where it says")
-        return found
-
-    def _layered(self, *overrides: Sequence[str]) -> Flags:
-        return Flags(self._launch.flags, [word for words in overrides for word in words], _KINDS, refusal=None)
-
-    @cached_property
-    def _given(self) -> list[str]:
+    def _given(self) -> Job:
         """The user's flags, over what the suite adds to its own script."""
-        own = list(split_arguments(self.custom)[1])
+        arguments, own = split_arguments(self.custom)
+        launch = read_launch(self.script or MEGATRON, os.environ, arguments)
         if self.script:
-            return own
+            return Job(self.megatron, launch).with_flags(own)
+        job = Job(self.megatron, replace(launch, folder=None))
         # Two microbatches a step.
-        added = ["--global-batch-size", str(2 * self._layered(own).get("ranks", 2))]
+        added = ["--global-batch-size", str(2 * job.with_flags(own).flags.get("ranks", 2))]
         if not self.hardware.emulated:
             added += _WIDER.split()
         if not self.hardware.has_apex:
             added.append("--no-gradient-accumulation-fusion")
-        return [*added, *own]
+        return job.with_flags(added, own)
+
+    def _is_on_the_command_line(self, name: str) -> bool:
+        return any(flag.name == name for flag in group(self._given.overrides, {})) and self._given.flags.has(name)
 
     @cached_property
-    def _fitted(self) -> Shrunk:
-        """To the hardware."""
-        ranks = self._layered(self._given).get("ranks")
-        ranks = ranks or self._launch.ranks() or self._launch.count("nnodes") or 1
+    def _shrunk(self) -> Shrunk:
+        job = self._given
+        ranks = job.flags.get("ranks") or job.launch.ranks() or job.launch.count("nnodes") or 1
         if self.is_built_in or not self.hardware.emulated:
             return Shrunk([], ranks, [])
-        shrunk = shrink(self._launch.flags, ranks, self._given)
-        chosen = Flags([], self._given, _KINDS, refusal=None).has("clip-grad")
-        if chosen or not 0 < self._layered().get("clip-grad", 1.0) < _OUT_OF_REACH:
+        shrunk = shrink(job.launch.flags, ranks, job.overrides)
+        if self._is_on_the_command_line("clip-grad") or not 0 < job.flags.get("clip-grad", 1.0) < _OUT_OF_REACH:
             return shrunk
         return Shrunk([*shrunk.flags, "--clip-grad", str(_OUT_OF_REACH)], shrunk.ranks, [*shrunk.changes, _NO_CLIPPING])
 
-    @cached_property
-    def _base(self) -> Flags:
-        return self._layered(self._given, self._fitted.flags)
-
-    @cached_property
-    def recipe(self) -> str:
+    def _recipe(self) -> str:
         """Hopper has no MXFP8, and the emulator nothing else. On real GPUs the user's own flags have the last word."""
         if self.hardware.emulated:
             return "mxfp8"
-        chosen = Flags([], self._given, _KINDS, refusal=None).get("fp8-recipe")
         capability = self.hardware.capability
-        recipe = self._base.get("fp8-recipe", "mxfp8" if (capability or 0) >= 10 else "blockwise")
-        return str(chosen or ("blockwise" if recipe == "mxfp8" and (capability or 10) < 10 else recipe))
+        recipe = str(self._given.flags.get("fp8-recipe", "mxfp8" if (capability or 0) >= 10 else "blockwise"))
+        cannot_run = recipe == "mxfp8" and (capability or 10) < 10
+        return "blockwise" if cannot_run and not self._is_on_the_command_line("fp8-recipe") else recipe
 
-    @property
-    def gather(self) -> Gather:
-        return "reuse" if self.recipe == "mxfp8" else "on"
+    @cached_property
+    def job(self) -> Job:
+        """The user's, fitted to the hardware and in FP8. Each case's job is derived from it."""
+        fp8 = ["--bf16", "--fp8-format", self._given.flags.get("fp8-format", "e4m3"), "--fp8-recipe", self._recipe()]
+        return self._given.with_flags(self._shrunk.flags, ["--ranks", str(self._shrunk.ranks)], fp8)
 
     @property
     def changes(self) -> list[str]:
         """How the job that runs differs from the user's."""
-        asked = self._base.get("fp8-recipe", self.recipe)
-        swapped = [f"The FP8 recipe is {self.recipe}, not {asked}."] if asked != self.recipe and self.script else []
-        return [*self._fitted.changes, *swapped]
+        recipe = self.job.recipe
+        asked = self._given.flags.get("fp8-recipe", recipe)
+        swapped = [f"The FP8 recipe is {recipe}, not {asked}."] if asked != recipe and self.script else []
+        return [*self._shrunk.changes, *swapped]
 
     @property
     def needs_a_corpus(self) -> bool:
-        return not self.script and not (self._base.has("data-path") or self._base.has("mock-data"))
+        return not self.script and not (self.job.flags.has("data-path") or self.job.flags.has("mock-data"))
 
-    def ranks(self, case: Case) -> int:
-        return int(Flags([], case.more_flags, refusal=None).get("ranks", self._fitted.ranks))
-
-    @cached_property
-    def environment(self) -> dict[str, str]:
-        return environment_of(self._launch, self._base)
-
-    def _shortened(self) -> list[str]:
-        words = ["--eval-iters", str(min(1, self._base.get("eval-iters", 1)))]
-        for unit, longest in _LONGEST.items():
-            length = self._base.get(f"train-{unit}")
-            if length:
-                words += [] if self._base.has(f"lr-decay-{unit}") else [f"--lr-decay-{unit}", str(length)]
-                words += [f"--train-{unit}", str(longest)]
-        return words
-
-    def flags(self, case: Case, folders: Sequence[str] = ()) -> list[str]:
-        """`folders` are the flags that say where this run reads and writes."""
-        return self._layered(
-            self._given,
-            self._fitted.flags,
-            ["--bf16", "--fp8-format", self._base.get("fp8-format", "e4m3"), "--fp8-recipe", self.recipe],
+    def job_of(self, case: Case) -> Job:
+        """Without the flags that say where a run reads and writes."""
+        return self.job.with_flags(
             without(*_FP8_FLAGS) if case.precision == "bf16" else [],
             without(*GATHER["reuse"], *OVERLAP, *_OURS_TO_DECIDE.split()),
             _ALWAYS.split(),
-            self._shortened(),
+            _shortened(self.job.flags),
             ["--save-interval", str(RESUME_AT)] if case.saves else [],
             ["--ckpt-step", str(case.loads[1])] if case.loads else [],
             case.arm.flags,
             case.more_flags,
-            without("ranks"),
-            folders,
-        ).words()
+        )
+
+
+def _shortened(flags: Flags) -> list[str]:
+    words = ["--eval-iters", str(min(1, flags.get("eval-iters", 1)))]
+    for unit, longest in _LONGEST.items():
+        length = flags.get(f"train-{unit}")
+        if length:
+            words += [] if flags.has(f"lr-decay-{unit}") else [f"--lr-decay-{unit}", str(length)]
+            words += [f"--train-{unit}", str(longest)]
+    return words

@@ -44,7 +44,7 @@ from reftrain.subjects.megatron.releases.sources import (
 )
 from reftrain.subjects.megatron.suite.cases import ASYNCHRONOUS, STEPS, UNFUSED, cases_of, checks_of
 from reftrain.subjects.megatron.suite.expectations import with_expectations
-from reftrain.subjects.megatron.suite.scenario import Hardware, MegatronJob
+from reftrain.subjects.megatron.suite.scenario import Hardware, Scenario
 from reftrain.trainer.checkpoint.folders import iteration_folder
 from reftrain.trainer.data.corpus import builtin_corpus, write_corpus
 
@@ -97,24 +97,25 @@ class Megatron(Subject):
 
         custom = settings.words + (("--ranks", str(settings.ranks)) if settings.ranks else ())
         script = settings.launch and settings.launch.absolute()
-        self.job = MegatronJob(self.source, script, custom, _hardware(tier))
-        self._settings = settings = replace(settings, load_fix=settings.load_fix or self.job.applies_load_fix)
+        self.scenario = Scenario(self.source, script, custom, _hardware(tier))
+        self.job = self.scenario.job
+        self._settings = settings = replace(settings, load_fix=settings.load_fix or self.job.launch.applies_load_fix)
         release = ".".join(map(str, series(self.source.version)))
         name = ["megatron", release, *(["load-fix"] if settings.load_fix else []), *([script.stem] if script else [])]
         self.scenario_name = scenario_name("-".join(name), custom)
         # A launcher without {ranks} starts the same number every time.
-        parallel = self.job.is_built_in and (not settings.launcher or "{ranks}" in settings.launcher)
+        parallel = self.scenario.is_built_in and (not settings.launcher or "{ranks}" in settings.launcher)
         self.cases = {case.name: case for case in cases_of(self.job.gather, self._saver_flags(), parallel=parallel)}
         self.checks = checks_of(list(self.cases.values()))
         self._known_failures = known_failures_of(
             settings.known_failures,
             self.source.version,
             tier,
-            built_in=self.job.is_built_in,
+            built_in=self.scenario.is_built_in,
             load_fix=settings.load_fix,
         )
         self._entry = self.job.entry
-        self.job.flags(self.cases["repeat"])  # refuses a flag whose value only running the script could give
+        _ = self.scenario.job_of(self.cases["repeat"]).words  # refuses a value that only running the script could give
 
     def _refuse_bad_options(self) -> None:
         if self._emulated and self._launcher:
@@ -145,22 +146,22 @@ class Megatron(Subject):
 
     def _oracle_spec(self, case: Case) -> Spec:
         """The oracle rounds nothing, so any FP8 recipe will do."""
-        corpus = ["--data-path", str(self._shared / "corpus")] if self.job.needs_a_corpus else []
-        flags = self.job.flags(replace(case, precision="bf16"), corpus)
-        return resolve(Flags(flags, []), self.job.ranks(case))
+        corpus = ["--data-path", str(self._shared / "corpus")] if self.scenario.needs_a_corpus else []
+        job = self.scenario.job_of(replace(case, precision="bf16")).with_flags(corpus)
+        return resolve(Flags(job.words, []), job.ranks)
 
     def make(self, case: Case, record: Path) -> None:
         folder = record.parent
         logs = folder / "logs"
         logs.mkdir(exist_ok=True)
         oracle_spec = self._oracle_spec(case) if case.with_oracle and not self._why_no_oracle(case) else None
-        probe = ProbeSettings(case.start, self.job.recipe, self._emulated, case.watches_host, oracle_spec)
+        probe = ProbeSettings(case.start, str(self.job.recipe), self._emulated, case.watches_host, oracle_spec)
         entry = self._shared / "entry.py" if self._entry == OUR_ENTRY_SCRIPT else self._entry
-        flags = self.job.flags(case, self._places(case, folder))
-        (folder / "command").write_text(shlex.join([str(entry), *flags]) + "\n")
+        job = self.scenario.job_of(case).with_flags(self._places(case, folder))
+        (folder / "command").write_text(shlex.join([str(entry), *job.words]) + "\n")
         listeners: list[Callable[[Path], Listener]] = [*self._observers, InRank(f"{_PROBING}:Probing", (probe,))]
         try:
-            self._run(Orders(str(entry), flags, listeners, self._settings.load_fix), self.job.ranks(case), folder, logs)
+            self._run(Orders(str(entry), job.words, listeners, self._settings.load_fix), job.ranks, folder, logs)
         except RunError as error:
             if not self._launcher:
                 raise
@@ -174,7 +175,7 @@ class Megatron(Subject):
 
     def _places(self, case: Case, folder: Path) -> list[str]:
         places = {"--tensorboard-dir": folder / "logs/tensorboard", "--data-cache-path": folder / "data-cache"}
-        if self.job.needs_a_corpus:
+        if self.scenario.needs_a_corpus:
             places["--data-path"] = self._shared / "corpus"
         if case.saves:
             places["--save"] = self.checkpoints(case.name)
@@ -242,9 +243,9 @@ class Megatron(Subject):
             "scenario": self.scenario_name,
             "tier": self.tier,
             "case": case.name,
-            "flags": shlex.join(self.job.flags(case)),
-            "built_in": str(self.job.is_built_in),
+            "flags": shlex.join(self.scenario.job_of(case).words),
+            "built_in": str(self.scenario.is_built_in),
             "load_fix": str(self._settings.load_fix),
-            "changes": "\n".join(self.job.changes),
+            "changes": "\n".join(self.scenario.changes),
         }
         return replace(record, environment=record.environment | facts, labels=labels)

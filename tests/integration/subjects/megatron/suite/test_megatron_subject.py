@@ -13,7 +13,7 @@ from reftrain.runner.ranks import local_ranks
 from reftrain.runner.settings import Settings
 from reftrain.subjects.megatron.releases.sources import megatron_source
 from reftrain.subjects.megatron.suite.cases import cases_of
-from reftrain.subjects.megatron.suite.scenario import Hardware, MegatronJob
+from reftrain.subjects.megatron.suite.scenario import Hardware, Scenario
 from reftrain.subjects.megatron.suite.subject import Megatron
 from tests.helpers import DATA, shared
 
@@ -21,26 +21,25 @@ CHECKOUT = DATA / "stand-in-megatron"
 SOURCE = megatron_source(str(CHECKOUT), print)
 
 
-def job_of(tmp_path, text, *custom, capability=9):
+def scenario_of(tmp_path, text, *custom, capability=9):
     (script := tmp_path / "job.sh").write_text(text)
-    return MegatronJob(SOURCE, script, custom, Hardware(capability=capability))
+    return Scenario(SOURCE, script, custom, Hardware(capability=capability))
 
 
-def case_of(job, name):
-    return next(case for case in cases_of(job.gather, (), parallel=True) if case.name == name)
-
-
-def line(job, case):
-    return f"{' '.join(job.flags(case_of(job, case)))} "
+def line(scenario, name):
+    case = next(case for case in cases_of(scenario.job.gather, (), parallel=True) if case.name == name)
+    return f"{' '.join(scenario.job_of(case).words)} "
 
 
 def test_unknown_flags_pass_through_as_they_were_spelled_and_folders_do_not(tmp_path):
     flags = "--my_fork-flag a -1 --moe-router-padding-for-quantization --save $(date) --load x --wandb-project y"
-    job = job_of(tmp_path, f"torchrun --nnodes 2 --nproc_per_node 4 $ROOT/pretrain_gpt.py {flags}", "--another", "b")
-    assert line(job, "scratch-off").startswith("--my_fork-flag a -1 --moe-router-padding-for-quantization --")
-    assert "--another b " in line(job, "scratch-off")
-    assert not {"--save", "--load", "--wandb-project"} & set(line(job, "resume-on").split())
-    assert (job.ranks(case_of(job, "repeat")), job.entry, SOURCE.version) == (8, CHECKOUT / "pretrain_gpt.py", "0.14.0")
+    scenario = scenario_of(
+        tmp_path, f"torchrun --nnodes 2 --nproc_per_node 4 $ROOT/pretrain_gpt.py {flags}", "--another", "b"
+    )
+    assert line(scenario, "scratch-off").startswith("--my_fork-flag a -1 --moe-router-padding-for-quantization --")
+    assert "--another b " in line(scenario, "scratch-off")
+    assert not {"--save", "--load", "--wandb-project"} & set(line(scenario, "resume-on").split())
+    assert (scenario.job.ranks, scenario.job.entry, SOURCE.version) == (8, CHECKOUT / "pretrain_gpt.py", "0.14.0")
 
 
 @pytest.mark.parametrize(
@@ -54,26 +53,30 @@ def test_unknown_flags_pass_through_as_they_were_spelled_and_folders_do_not(tmp_
     ],
 )
 def test_the_recipe_follows_the_hardware(tmp_path, flags, capability, recipe, reuses):
-    job = job_of(tmp_path, f"python pretrain_gpt.py {flags}", capability=capability)
-    assert f"--fp8-recipe {recipe} " in line(job, "scratch-off")
-    assert "--fp8-param-gather" not in line(job, "scratch-off")
-    assert ("--fp8-param-gather" in line(job, "resume-on"), "--reuse" in line(job, "resume-on")) == (True, reuses)
+    scenario = scenario_of(tmp_path, f"python pretrain_gpt.py {flags}", capability=capability)
+    assert f"--fp8-recipe {recipe} " in line(scenario, "scratch-off")
+    assert "--fp8-param-gather" not in line(scenario, "scratch-off")
+    assert ("--fp8-param-gather" in line(scenario, "resume-on"), "--reuse" in line(scenario, "resume-on")) == (
+        True,
+        reuses,
+    )
 
 
 def test_a_long_schedule_keeps_its_shape_and_exports_are_passed_on(tmp_path):
     script = "export A=1 MASTER_ADDR=far B=$(date); C=2; D=3; export D\nE=4 python pretrain_gpt.py --train-iters 500000"
-    job = job_of(tmp_path, script)
-    assert "--train-iters 100 " in line(job, "repeat")
-    assert "--lr-decay-iters 500000 " in line(job, "repeat")
-    assert {name: job.environment.get(name) for name in "ABCDE"} == {"A": "1", "B": None, "C": None, "D": "3", "E": "4"}
-    assert "MASTER_ADDR" not in job.environment
+    scenario = scenario_of(tmp_path, script)
+    assert "--train-iters 100 " in line(scenario, "repeat")
+    assert "--lr-decay-iters 500000 " in line(scenario, "repeat")
+    environment = scenario.job.environment
+    assert {name: environment.get(name) for name in "ABCDE"} == {"A": "1", "B": None, "C": None, "D": "3", "E": "4"}
+    assert "MASTER_ADDR" not in environment
 
 
 def test_the_reporters_script_needs_only_what_it_cannot_know():
-    job = MegatronJob(
+    scenario = Scenario(
         SOURCE, shared("launch/gb200-report.sh"), ["--mock-data", "--ranks", "4"], Hardware(capability=10)
     )
-    assert "--fp8-param-gather --reuse-grad-buf-for-mxfp8-param-ag " in line(job, "resume-on-overlap")
+    assert "--fp8-param-gather --reuse-grad-buf-for-mxfp8-param-ag " in line(scenario, "resume-on-overlap")
 
 
 @pytest.mark.parametrize(
@@ -82,14 +85,14 @@ def test_the_reporters_script_needs_only_what_it_cannot_know():
 def test_under_emulation_clipping_bites_only_if_asked(tmp_path, script, given, runs_with):
     model = "--num-layers 2 --hidden-size 64 --num-attention-heads 4 --seq-length 64"
     (path := tmp_path / "job.sh").write_text(f"python pretrain_gpt.py {model} --clip-grad {script}")
-    job = MegatronJob(SOURCE, path, given, Hardware(emulated=True))
-    assert f"--clip-grad {runs_with} " in line(job, "scratch-on")
-    assert any("Clipping" in change for change in job.changes) == (runs_with == "1000")
+    scenario = Scenario(SOURCE, path, given, Hardware(emulated=True))
+    assert f"--clip-grad {runs_with} " in line(scenario, "scratch-on")
+    assert any("Clipping" in change for change in scenario.changes) == (runs_with == "1000")
 
 
 def test_what_cannot_be_known_is_refused(tmp_path):
     with pytest.raises(InputError, match="--theirs cannot be known"):
-        line(job_of(tmp_path, "python pretrain_gpt.py --theirs $(date)"), "repeat")
+        line(scenario_of(tmp_path, "python pretrain_gpt.py --theirs $(date)"), "repeat")
     with pytest.raises(InputError, match="not a Megatron-LM checkout"):
         megatron_source(str(tmp_path), print)
 
