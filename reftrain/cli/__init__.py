@@ -49,23 +49,6 @@ def _train_help() -> str:
     )
 
 
-def _train(arguments: Sequence[str]) -> None:
-    if {"-h", "--help"} & set(arguments):
-        print(_train_help())
-        return
-
-    from reftrain.subjects.reference.job import read_job
-    from reftrain.subjects.reference.start import train
-
-    train(read_job(arguments))
-
-
-def _compare(options: argparse.Namespace) -> int:
-    from reftrain.cli.compare import run
-
-    return run(options)
-
-
 def _add_compare_options(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         "Judge runs that already happened. A RUN is a record, a Megatron log, a TensorBoard file, a golden-values "
@@ -161,14 +144,23 @@ def _parser() -> argparse.ArgumentParser:
 def _run(arguments: Sequence[str]) -> int:
     # Megatron's flags are not argparse's business: they must be kept in order, and refused by name.
     match arguments:
+        case ["train", *rest] if {"-h", "--help"} & set(rest):
+            print(_train_help())
         case ["train", *rest]:
-            _train(rest)
+            from reftrain.subjects.reference.job import read_job
+            from reftrain.subjects.reference.start import train
+
+            train(read_job(rest))
         case ["explain", *rest]:
             from reftrain.cli.explain import explain
 
             explain(rest)
         case ["compare", *_]:
-            return _compare(_parser().parse_args(arguments))
+            options = _parser().parse_args(arguments)
+
+            from reftrain.cli.compare import run
+
+            return run(options)
         case ["baselines", *rest]:
             return _baselines(rest)
         case _:

@@ -14,7 +14,7 @@ from reftrain.conformance.trials import Batch
 from reftrain.subjects.reference.subject import Reference
 from reftrain.trainer.kernels.choice import choose_backend
 from reftrain.trainer.model.mxfp8_linear import MXFP8Linear
-from reftrain.trainer.mxfp8 import E4M3, E5M2, Quantized
+from reftrain.trainer.mxfp8 import E4M3, ELEMENTS, Quantized
 
 CHECK = "Codec"
 OUT, IN = 96, 160
@@ -47,7 +47,7 @@ def _assert_right_orientations(gemm: str, sizes: list[int], grad_element: str, d
     dy = wide_range(sum(sizes), OUT, seed=3).to(device)
     backend = choose_backend("auto", device)
     weight = _Weight(backend.quantize(w, E4M3), torch.full(w.shape, torch.nan, device=device))
-    y = MXFP8Linear(backend, E5M2 if grad_element == "e5m2" else E4M3)(x, weight, sizes)
+    y = MXFP8Linear(backend, ELEMENTS[grad_element])(x, weight, sizes)
     (dx,) = torch.autograd.grad(y, x, dy)
 
     xs, ws, dys = x.split(sizes), w.split(OUT), dy.split(sizes)
@@ -75,7 +75,7 @@ BATCH = Batch(
     "gemms",
     {
         f"{gemm}-{kind}-{grad_element}": partial(_assert_right_orientations, gemm, SIZES[kind], grad_element)
-        for gemm, kind, grad_element in product(GEMMS, SIZES, ("e4m3", "e5m2"))
+        for gemm, kind, grad_element in product(GEMMS, SIZES, ELEMENTS)
     },
 )
 

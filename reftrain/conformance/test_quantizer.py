@@ -16,10 +16,9 @@ from reftrain.runner.settings import Tier
 from reftrain.subjects.reference.subject import Reference
 from reftrain.trainer.kernels.base import Backend
 from reftrain.trainer.kernels.choice import choose_backend
-from reftrain.trainer.mxfp8 import E4M3, E5M2, Blocks, Element
+from reftrain.trainer.mxfp8 import ELEMENTS, Blocks, Element
 
 CHECK = "Codec"
-ELEMENTS = {"e4m3": E4M3, "e5m2": E5M2}
 BACKENDS = ("triton", "torch")
 
 

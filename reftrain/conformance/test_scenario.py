@@ -20,7 +20,7 @@ def test_the_scenario_learns_with_and_without_clipping_and_with_a_moving_rate(ma
 
 def test_an_epoch_ends_after_the_first_resume(matrix: Reference) -> None:
     spec = spec_from_dict(matrix[BASELINE].spec)
-    steps_in_an_epoch = split_corpus(spec)["train"].tokens() / (spec.data.seq_length * spec.data.global_batch)
+    steps_in_an_epoch = split_corpus(spec)["train"].tokens / (spec.data.seq_length * spec.data.global_batch)
     assert RESUME_AT < steps_in_an_epoch < spec.iterations - 1
 
 

@@ -31,9 +31,7 @@ class MXFP8:
     band: int = BLOCK
 
     def quantize(self, values: Tensor) -> Quantized:
-        weights = Quantized.empty(len(values), values.shape[1], E4M3, values.device)
-        self.backend.quantize_into(values, weights)
-        return weights
+        return self.backend.quantize(values, E4M3)
 
     def dequantize(self, blocks: Blocks) -> Tensor:
         return self.backend.dequantize(blocks)

@@ -91,10 +91,6 @@ class Live(NamedTuple):
     number: int  # allocations are numbered in order
 
 
-def _number(live: Live) -> int:
-    return live.number
-
-
 def _stack(frame: FrameType | None) -> Iterator[tuple[str, int]]:
     while frame:
         if is_the_trainers(frame.f_code.co_filename):  # working out a line takes time
@@ -173,7 +169,8 @@ class LiveBytesMeter(TorchDispatchMode):
 
     def at_peak(self) -> list[Live]:
         still_alive = [live for live in self.alive() if live.number <= self._allocations_at_peak]
-        return sorted({live.number: live for live in (*still_alive, *self._freed_since_peak)}.values(), key=_number)
+        by_number = {live.number: live for live in (*still_alive, *self._freed_since_peak)}
+        return [by_number[number] for number in sorted(by_number)]
 
     def alive_at_peak(self) -> list[Allocation]:
         return largest_by_line((live.origin, live.size) for live in self.at_peak())

@@ -29,15 +29,16 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def as_json(results: Results) -> str:
+    found = sections(results)
     report = {
         "format": FORMAT,
         "reftrain": __version__,
         "outcome": results.outcome,
-        "tested": {section.group: section.tested for section in sections(results) if section.tested},
+        "tested": {section.group: section.tested for section in found if section.tested},
         "counts": dict.fromkeys(OUTCOMES, 0) | count(results.findings),
         "findings": [asdict(finding) for finding in results.findings],
-        "runs": [_run(run) for section in sections(results) for run in section.runs],
-        "changes": {section.group: section.changes for section in sections(results) if section.changes},
+        "runs": [_run(run) for section in found for run in section.runs],
+        "changes": {section.group: section.changes for section in found if section.changes},
         "explanations": {group: explanation.as_json() for group, explanation in results.explanations.items()},
     }
     return json.dumps(_strict(report), indent=1, allow_nan=False) + "\n"

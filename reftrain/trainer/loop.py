@@ -53,7 +53,7 @@ class Trainer:
     def _build(self) -> None:
         spec, world, moe, precision = self.spec, self.world, self.spec.model.moe, self.spec.precision
         parts = split_corpus(spec).items()
-        self._samples = {name: Samples(part, spec.seed, spec.data.tokens) for name, part in parts if part.tokens()}
+        self._samples = {name: Samples(part, spec.seed, spec.data.tokens) for name, part in parts if part.tokens}
         self._saver = checkpoint.Saver(spec, world.checkpoint)
         self.backend = choose_backend(precision.backend, world.device.type)
         self.buckets = build_buckets(spec, world, self.backend)
@@ -83,12 +83,12 @@ class Trainer:
                 for row, values in slot.parameter.initial_rows(self.spec.seed, first, first + len(rows)):
                     rows[row - first :][: len(values)] = torch.from_numpy(values)
 
-    def _reader(self, resume: Resume) -> checkpoint.Reader:
-        return checkpoint.reader_of(resume.chunks)
+    def _read_state(self, resume: Resume) -> None:
+        pieces = state_pieces(self.buckets, self.expert_bias, moments=resume.moments)
+        checkpoint.load(resume.folder, resume.chunks, pieces)
 
     def _load(self, resume: Resume) -> None:
-        pieces = state_pieces(self.buckets, self.expert_bias, moments=resume.moments)
-        checkpoint.load(resume.folder, self._reader(resume), pieces)
+        self._read_state(resume)
         self.progress, self.schedule = replace(resume.progress), resume.schedule
         self._publish_masters()
 

@@ -18,8 +18,6 @@ class Element:
     """An 8-bit float whose largest value is 1.75 x 2^top_exponent."""
 
     dtype: torch.dtype
-    mantissa_bits: int
-    bias: int
     top_exponent: int
 
     @property
@@ -27,9 +25,10 @@ class Element:
         return 1.75 * 2.0**self.top_exponent
 
 
-E4M3 = Element(torch.float8_e4m3fn, mantissa_bits=3, bias=7, top_exponent=8)
-E5M2 = Element(torch.float8_e5m2, mantissa_bits=2, bias=15, top_exponent=15)
-ELEMENTS = {element.dtype: element for element in (E4M3, E5M2)}
+E4M3 = Element(torch.float8_e4m3fn, top_exponent=8)
+E5M2 = Element(torch.float8_e5m2, top_exponent=15)
+ELEMENTS = {"e4m3": E4M3, "e5m2": E5M2}
+ELEMENT_OF_DTYPE = {element.dtype: element for element in ELEMENTS.values()}
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ def offset_is_applied_in_each_epoch():
     @around(Trainer, "_load")
     def _(load, trainer, resume):
         load(trainer, resume)
-        epoch = split_corpus(trainer.spec)["train"].tokens() // trainer.spec.data.seq_length
+        epoch = split_corpus(trainer.spec)["train"].tokens // trainer.spec.data.seq_length
         offset, training = trainer.progress.consumed_samples % epoch, trainer._samples["train"]
         training._sample = lambda index: Samples._sample(training, index + index // epoch * offset)
 

@@ -18,7 +18,7 @@ from reftrain.emulator.device import MEMORY
 from reftrain.emulator.kernels.base import as_matrix, require_for_values
 from reftrain.emulator.refusal import refuse, refuse_unless
 from reftrain.trainer.kernels.plain import dequantize, quantize_blocks
-from reftrain.trainer.mxfp8 import ELEMENTS, Blocks
+from reftrain.trainer.mxfp8 import ELEMENT_OF_DTYPE, Blocks
 
 ORIENTATIONS = ("rowwise", "columnwise")
 SWIZZLED = "_with_gemm_swizzled_scales"
@@ -276,4 +276,4 @@ class Mxfp8(Format):
         for orientation in ORIENTATIONS:
             blocks = _blocks(tensor, orientation)
             if blocks is not None and values.numel():
-                quantize_blocks(values.float().reshape(blocks.data.shape), blocks, ELEMENTS[blocks.data.dtype])
+                quantize_blocks(values.float().reshape(blocks.data.shape), blocks, ELEMENT_OF_DTYPE[blocks.data.dtype])

@@ -27,7 +27,7 @@ from reftrain.trainer.loop import Trainer
 from reftrain.trainer.model import router
 from reftrain.trainer.model.gpt import Dispatcher, Route
 from reftrain.trainer.model.weight import Weight
-from reftrain.trainer.mxfp8 import E4M3, E5M2, Blocks, Element, Quantized
+from reftrain.trainer.mxfp8 import E4M3, ELEMENTS, Blocks, Element, Quantized
 from reftrain.trainer.parallel.group import Group
 
 _KINDS: dict[str, Literal["reduce", "gather"]] = {
@@ -240,7 +240,7 @@ def try_known_vectors(backend: Backend, device: torch.device) -> dict[str, str]:
     for way in ORIENTATIONS:
         # Each block is written as a row here, and turned for the other orientation.
         order = (0, 1) if way == "rowwise" else (1, 0)
-        for name, element in {"e4m3": E4M3, "e5m2": E5M2}.items():
+        for name, element in ELEMENTS.items():
             vectors = [values for kind, values, _ in QUANTIZED if kind == name]
             matrix = torch.zeros(BLOCK, BLOCK, dtype=torch.bfloat16)
             for row, values in zip(matrix, vectors, strict=False):

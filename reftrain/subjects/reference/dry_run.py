@@ -25,7 +25,6 @@ from reftrain.subjects.reference.adapter import Probing, measuring
 from reftrain.subjects.reference.capacity import check_host_memory, reporting_no_memory
 from reftrain.subjects.reference.start import find_resume
 from reftrain.trainer.checkpoint.resume import Progress, Resume
-from reftrain.trainer.checkpoint.tensors import Reader
 from reftrain.trainer.loop import Trainer
 from reftrain.trainer.parallel.group import Group, Transfer
 from reftrain.trainer.parallel.world import World, device_type, set_numerics
@@ -118,8 +117,8 @@ class _TracedTrainer(Trainer):
     def _fill_masters(self) -> None:
         pass  # on a GPU, copies from the host
 
-    def _reader(self, resume: Resume) -> Reader:
-        return lambda name, wanted: iter(())  # likewise
+    def _read_state(self, resume: Resume) -> None:
+        pass  # likewise
 
 
 class _FlashAttention(torch.autograd.Function):

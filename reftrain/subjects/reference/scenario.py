@@ -83,7 +83,7 @@ class Scenario:
 
     def check(self) -> None:
         """Refuse, before any run, a script that could not show what the checks look for."""
-        if empty := [name for name, part in split_corpus(self.spec).items() if not part.tokens()]:
+        if empty := [name for name, part in split_corpus(self.spec).items() if not part.tokens]:
             raise InputError(f"{self.spec.data.path} has too few documents to give the {empty[0]} set one; add more")
 
     def job(self, flags: Sequence[object], data: Path | None = None) -> Job:

@@ -8,14 +8,13 @@ the host into the live shards, so the device never holds a second copy of anythi
 import copyreg
 import os
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from traceback import FrameSummary
 from typing import IO, Any, BinaryIO, cast
 
-import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
 from numpy.typing import NDArray
@@ -34,26 +33,20 @@ from reftrain.trainer.checkpoint.resume import Progress, write_manifest
 from reftrain.trainer.parallel.buckets import Piece
 from reftrain.trainer.parallel.group import Group
 
-# Given a tensor's name and the boxes wanted of it, yields (which box, where in it, values).
-Reader = Callable[[str, Sequence[Box]], Iterator[tuple[int, tuple[slice, ...], NDArray[np.float32]]]]
-
 # torch tells the other ranks why a save failed by pickling the stack. From Python 3.13 a frame holds its code
 # object, which cannot be pickled, and torch 2.8 does not drop it.
 copyreg.pickle(FrameSummary, lambda frame: (FrameSummary, (frame.filename, frame.lineno, frame.name)))
 
 
-def reader_of(chunks: Mapping[str, Sequence[Chunk]]) -> Reader:
-    return lambda name, wanted: read_regions(chunks.get(name, ()), wanted)
-
-
-def load(folder: Path, reader: Reader, pieces: Sequence[Piece]) -> None:
+def load(folder: Path, chunks: Mapping[str, Sequence[Chunk]], pieces: Sequence[Piece]) -> None:
     """Each rank reads, and so verifies, its own pieces alone."""
     by_tensor: dict[str, list[Piece]] = {}
     for piece in pieces:
         by_tensor.setdefault(piece.name, []).append(piece)
     for name, parts in by_tensor.items():
+        wanted = [Box(part.offsets, tuple(part.values.shape)) for part in parts]
         try:
-            for number, where, values in reader(name, [Box(part.offsets, tuple(part.values.shape)) for part in parts]):
+            for number, where, values in read_regions(chunks.get(name, ()), wanted):
                 parts[number].values[where].copy_(torch.from_numpy(values))
         except ValueError as error:
             raise InputError(f"cannot load {name} from {folder}: {error}") from error

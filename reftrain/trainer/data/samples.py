@@ -24,18 +24,15 @@ class Part:
     wanted: int
     seq_length: int
 
-    def tokens(self) -> int:
-        return self._tokens
-
     @cached_property
-    def _tokens(self) -> int:
+    def tokens(self) -> int:
         return self.corpus.count_tokens(self.documents)
 
     def epochs(self) -> int:
-        return -(-(self.wanted * self.seq_length + 1) // self.tokens())
+        return -(-(self.wanted * self.seq_length + 1) // self.tokens)
 
     def samples_in(self, epochs: int) -> int:
-        return (epochs * self.tokens() - 1) // self.seq_length
+        return (epochs * self.tokens - 1) // self.seq_length
 
     def order_bytes(self) -> int:
         """Whole epochs are shuffled, however few of their samples are wanted."""
@@ -104,7 +101,7 @@ def check_parts(parts: dict[str, Part], room_bytes: int) -> list[str]:
     """Refuse what cannot be trained on, and return notes on what cannot be evaluated."""
     notes = []
     for name, part in parts.items():
-        if not part.tokens():
+        if not part.tokens:
             empty = f"--split leaves none of the {len(part.corpus.lengths):,} documents for the {name} set"
             if name == "train":
                 raise InputError(empty)

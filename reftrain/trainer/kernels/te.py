@@ -25,7 +25,7 @@ from reftrain.config.spec import BLOCK
 from reftrain.errors import InputError, RunError
 from reftrain.trainer.hardware import installed_release
 from reftrain.trainer.kernels.base import Backend
-from reftrain.trainer.mxfp8 import E4M3, E5M2, Blocks, Element
+from reftrain.trainer.mxfp8 import E4M3, ELEMENTS, Blocks, Element
 
 # The library takes one matrix at a time, and its scales in whole tiles: 128 x 4 rowwise, and 4 x 128 columnwise.
 
@@ -203,7 +203,6 @@ def weight_grad(library: Library, dy: Operand, x: Operand, sizes: Sequence[int],
 # Scales need padding along both axes, one expert is idle, and the others outnumber the library's four streams.
 _OUT, _IN = 96, 160
 _SIZES = {"dense": [160], "grouped": [64, 0, 32, 160, 128, 32]}
-_GRADIENTS = {"E4M3": E4M3, "E5M2": E5M2}
 
 # Its name, how to compute it natively, and what the emulation gives.
 Trial = tuple[str, Callable[[], Tensor], Tensor]
@@ -213,12 +212,12 @@ Trial = tuple[str, Callable[[], Tensor], Tensor]
 def checked_library(device_type: str) -> Library:
     """Checks once in a process, on its current device, and leaves nothing there."""
     library, random = load_library(), torch.Generator().manual_seed(0)
-    for (kind, sizes), (name, element) in product(_SIZES.items(), _GRADIENTS.items()):
+    for (kind, sizes), (name, element) in product(_SIZES.items(), ELEMENTS.items()):
         for which, native, due in trials(library, sizes, element, random, torch.device(device_type)):
             if fault := _fault(native, due):
                 raise RunError(
                     f"Transformer Engine {installed_release()} failed its start-up check: the {kind} {which}, with "
-                    f"{name} gradients, {fault}. --mxfp8-backend triton runs without it"
+                    f"{name.upper()} gradients, {fault}. --mxfp8-backend triton runs without it"
                 )
     library.release_workspaces()
     torch.cuda.empty_cache()

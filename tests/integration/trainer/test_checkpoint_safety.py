@@ -45,7 +45,7 @@ def load_whole(spec):
     for name, shape in tensor_shapes(spec.model).items():
         for prefix in [""] if name == "expert_bias" else ["master.", "exp_avg.", "exp_avg_sq."]:
             pieces.append(Piece(prefix + name, tuple(shape), (0,) * len(shape), torch.full(shape, torch.nan)))
-    checkpoint.load(resume.folder, checkpoint.reader_of(resume.chunks), pieces)
+    checkpoint.load(resume.folder, resume.chunks, pieces)
     return {piece.name: piece.values for piece in pieces}
 
 
@@ -167,7 +167,7 @@ def test_a_hole_in_a_tensor_is_refused(copy):
     resume = find_resume(spec_loading(copy))
     piece = Piece("master.head", (40, 8), (0, 0), torch.empty(40, 8))
     with pytest.raises(InputError, match=r"master.head .* do not fill it"):
-        checkpoint.load(copy, checkpoint.reader_of({"master.head": resume.chunks["master.head"][1:]}), [piece])
+        checkpoint.load(copy, {"master.head": resume.chunks["master.head"][1:]}, [piece])
 
 
 class DiskFills(Listener):
