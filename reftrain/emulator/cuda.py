@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import ContextDecorator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NoReturn, Self
 
 import torch
@@ -18,7 +19,7 @@ from reftrain.emulator import nccl
 from reftrain.emulator.device import GENERATOR, GPU, MEMORY
 from reftrain.emulator.gpus import Properties
 from reftrain.emulator.refusal import refuse, refusing
-from reftrain.emulator.tensors import monkeypatch
+from reftrain.emulator.tensors import monkeypatch, share_storage
 
 CUDA_VERSION = "13.0"
 
@@ -149,6 +150,8 @@ class _PluggableAllocator(_NoEffect):
 
 def _without_compiler(build: Callable[..., Any]) -> Callable[..., Any]:
     def build_for_host(name: str, *args: Any, **kwargs: Any) -> Any:
+        if name == "share_storage_ext":  # Megatron's, which takes minutes to compile
+            return SimpleNamespace(share_storage=share_storage)
         needs_cuda = kwargs.get("with_cuda") or kwargs.get("cuda_sources") or kwargs.get("extra_cuda_cflags")
         return _UnbuiltExtension(name) if needs_cuda else build(name, *args, **kwargs)
 

@@ -75,6 +75,7 @@ GPU = torch.device("cuda", 0)
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _MARK = "on_emulated_gpu"
+LENDER = "lender"  # of a storage that lives in another's memory
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _HERE = f"{Path(__file__).parent}{os.sep}"
 # The functions in which libraries allocate what they keep for the whole run. Their names stand in place of a line.
@@ -287,7 +288,7 @@ class DeviceMemory(LiveBytesMeter):
     def place(self, storage: UntypedStorage, *, holds_bytes: bool = True) -> None:
         """Put a storage on the GPU, or take note of its new size."""
         storage.__dict__[_MARK] = True
-        if not holds_bytes or THREAD.hidden:
+        if not holds_bytes or THREAD.hidden or LENDER in storage.__dict__:
             return
         if self._fused is None:
             self._count(storage)

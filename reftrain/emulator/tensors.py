@@ -11,7 +11,18 @@ from torch import Tensor, UntypedStorage
 from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 
 from reftrain.emulator import hollow
-from reftrain.emulator.device import GPU, HOST, MEMORY, THREAD, is_wrapper, on_gpu, storage_of, storage_on_gpu
+from reftrain.emulator.device import (
+    GPU,
+    HOST,
+    LENDER,
+    MEMORY,
+    THREAD,
+    is_wrapper,
+    on_gpu,
+    storage_of,
+    storage_on_gpu,
+    unseen,
+)
 
 _Device = torch.device
 _Base: Any = torch._C.TensorBase
@@ -130,8 +141,26 @@ def _deepcopy(self: Tensor, memo: dict[int, Any], *, real: Any = Tensor.__deepco
     return _call_placed(on_gpu(self), real, (self, memo), {})
 
 
-def _resize(self: UntypedStorage, size: int, *, real: Any = UntypedStorage.resize_) -> UntypedStorage:
+def share_storage(emptied: Tensor, recomputed: Tensor) -> None:
+    """Every view of the first tensor comes to see the second's memory, which is kept alive and counted once."""
+    storage: Any = storage_of(emptied)
+    lender = storage_of(recomputed)
+    storage.resize_(0)
+    storage.__dict__[LENDER] = lender
+    if hollow.resize(storage, lender.nbytes()):
+        return
+    if hasattr(storage, "_swap_data_ptr_") and not MEMORY.tracing:  # a trace's lender may be hollow, and so read-only
+        storage._swap_data_ptr_(torch._C._construct_storage_from_data_pointer(lender.data_ptr(), HOST, lender.nbytes()))
+    else:  # in an older torch, only a later write to either tensor would tell
+        torch._C.StorageBase.resize_(storage, lender.nbytes())  # type: ignore[attr-defined]
+        unseen(storage.copy_, lender)
+
+
+def _resize(self: Any, size: int, *, real: Any = UntypedStorage.resize_) -> Any:
+    lender = self.__dict__.pop(LENDER, None)
     if not hollow.resize(self, size):
+        if lender is not None and not self.resizable():
+            self._swap_data_ptr_(unseen(lender.clone))
         real(self, size)
     if storage_on_gpu(self):
         MEMORY.place(self)

@@ -7,7 +7,7 @@ marked `@kernel`, which only write into those outputs. None of this needs the em
 from collections.abc import Callable
 from typing import Any
 
-from reftrain.emulator.device import MEMORY
+from reftrain.emulator.device import MEMORY, unseen
 from reftrain.emulator.kernels import (
     attention,
     gemm,
@@ -16,8 +16,7 @@ from reftrain.emulator.kernels import (
     permutation,
     quantization,
 )
-from reftrain.emulator.kernels.base import Launch, run_twin
-from reftrain.emulator.refusal import refuse_unless
+from reftrain.emulator.kernels.base import Launch, check_tensors, run_twin
 
 
 def _by_name(*stand_ins: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
@@ -65,13 +64,18 @@ _ROUTING_PADDING = "fused_pad_routing_map._pad_routing_map_kernel"
 
 
 def launch_triton(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """What `kernel[grid](*args, **kwargs)` does. Triton's own interpreter is far too slow."""
+    """What `kernel[grid](*args, **kwargs)` does."""
     function = kernel
     while hasattr(function, "fn"):  # through the autotuner and the JIT
         function = function.fn
     name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
     if MEMORY.tracing and name != _ROUTING_PADDING:
         return  # its caller has allocated its outputs
-    refuse_unless(name in TRITON, f"the Triton kernel {function.__module__}.{function.__name__}")
     arguments = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
-    run_twin(TRITON[name], Launch(name, arguments, grid))
+    if name in TRITON:
+        run_twin(TRITON[name], Launch(name, arguments, grid))
+    else:
+        from reftrain.emulator.kernels.interpreter import interpret  # the stand-ins do not need Triton
+
+        check_tensors(f"the Triton kernel {name}", arguments.values())
+        unseen(interpret, name, kernel, grid, args, kwargs)

@@ -16,10 +16,10 @@ Parameters = ParamSpec("Parameters")
 _FLOATS = {"kFloat32": torch.float32, "kFloat16": torch.float16, "kBFloat16": torch.bfloat16}
 
 
-def _check_tensors(name: str, values: Iterable[object]) -> None:
+def check_tensors(name: str, values: Iterable[object]) -> None:
     for value in values:
         if isinstance(value, list | tuple):
-            _check_tensors(name, value)
+            check_tensors(name, value)
         elif isinstance(value, Tensor):
             if is_wrapper(type(value)):
                 refuse(f"{name} on a {type(value).__name__}")
@@ -34,7 +34,7 @@ def kernel(arithmetic: Callable[Parameters, None]) -> Callable[Parameters, None]
     @wraps(arithmetic)
     def launch(*args: Parameters.args, **kwargs: Parameters.kwargs) -> None:
         if not MEMORY.tracing:
-            _check_tensors(name, args)
+            check_tensors(name, args)
             unseen(arithmetic, *args, **kwargs)
 
     return launch
@@ -106,7 +106,7 @@ class Launch(Arguments):
 
 
 def run_twin(twin: Callable[[Launch], None], launch: Launch) -> None:
-    _check_tensors(launch.function, [value for name, value in launch.values.items() if name.endswith("_ptr")])
+    check_tensors(launch.function, [value for name, value in launch.values.items() if name.endswith("_ptr")])
     if launch.programs:
         unseen(twin, launch)
         launch.finish()

@@ -18,6 +18,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import triton
+import triton.language as tl
 
 from reftrain import emulator
 from reftrain.emulator import nccl
@@ -60,6 +62,62 @@ def results_are_where_their_inputs_are():
     assert copy.deepcopy(device).is_cuda
     with torch.device("meta"):
         assert torch.empty(3).is_meta
+
+
+@triton.jit
+def in_assembly(pointer):
+    tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tl.load(pointer)], tl.float32, True, 1)
+
+
+@triton.jit
+def squared_if_negative(values):
+    return tl.where(values < 0, values * values, values)
+
+
+@triton.autotune([triton.Config({"BLOCK": 4}), triton.Config({"BLOCK": 16})], key=["count"])
+@triton.heuristics({"RAGGED": lambda arguments: arguments["count"] % 4 > 0})
+@triton.jit
+def add_to_squares(pointer, addends, sums, count, BLOCK: tl.constexpr, RAGGED: tl.constexpr):
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = offsets < count if RAGGED else None
+    values = tl.load(pointer + offsets, inside, 0.0)
+    tl.store(sums + tl.program_id(0), tl.sum(values))
+    tl.store(pointer + offsets, squared_if_negative(values) + tl.load(addends + offsets, inside), inside)
+
+
+@scenario(ranks=1)
+def a_triton_kernel_without_a_twin_is_interpreted_in_place():
+    for dtype in (torch.float32, torch.bfloat16):
+        whole, addends = torch.randn(64, device="cuda").to(dtype), torch.randn(30, device="cuda")
+        part, sums, expected = whole[5:35], whole.new_zeros(2), whole.clone()
+        expected[5:35] = torch.where(part < 0, part * part, part) + addends
+        expected_sums = torch.stack([block.sum() for block in part.split(16)])
+        emulator.meter().reset_peak()
+        add_to_squares[lambda meta: (triton.cdiv(30, meta["BLOCK"]),)](part, addends, sums, 30)
+        assert emulator.meter().peak() == emulator.meter().current()
+        assert torch.equal(whole, expected)
+        torch.testing.assert_close(sums, expected_sums)
+
+
+@scenario(ranks=1)
+def megatrons_shared_storage_reaches_every_view_and_is_counted_once():
+    from torch.utils.cpp_extension import load_inline
+
+    meter = emulator.meter()
+    before = meter.current()
+    emptied, recomputed = gpu(0, 0, 0), gpu(1, 2, 3)
+    view = emptied[1:]
+    emptied.untyped_storage().resize_(0)
+    load_inline(name="share_storage_ext", cpp_sources="").share_storage(emptied, recomputed)
+    assert view._version == 0
+    view.mul_(2)
+    if hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
+        assert recomputed.tolist() == [1, 4, 6]
+    del recomputed
+    assert emptied.tolist() == [1, 4, 6]
+    assert meter.current() - before == 12
+    emptied.untyped_storage().resize_(0)
+    assert meter.current() == before
 
 
 class FallsBack(torch.Tensor):
@@ -324,15 +382,14 @@ def a_kernel_on_the_host():
     tex.dequantize(torch.ones(2), tex.DType.kFloat32)
 
 
-@refused("the Triton kernel __main__.unknown")
-def a_triton_kernel():
-    import triton
+@refused("the Triton kernel __main__.in_assembly, at which Triton's interpreter stops")
+def a_triton_kernel_that_cannot_be_interpreted():
+    in_assembly[(1,)](gpu(1))
 
-    @triton.jit
-    def unknown(pointer):
-        pass
 
-    unknown[(1,)](gpu(1))
+@refused("the Triton kernel __main__.in_assembly on a tensor in host memory")
+def a_triton_kernel_on_the_host():
+    in_assembly[(1,)](torch.ones(1))
 
 
 @refused("torch.cuda.CUDAGraph")
