@@ -7,7 +7,6 @@ from importlib.util import find_spec
 
 from reftrain.errors import InputError
 from reftrain.runner.leases import visible_gpus
-from reftrain.trainer.hardware import BLACKWELL
 
 _FIRST_PYTHON_WITHOUT_WHEELS = (3, 14)
 _REMEDY = "run it in WSL or a Linux container"
@@ -29,6 +28,8 @@ def refuse_where_megatron_cannot_run(*sources: str | None) -> None:
 
 
 def missing_hardware(tier: str, *, rehearsal: bool) -> str | None:
+    from reftrain.trainer.hardware import BLACKWELL  # at the top, it would slow the start of every command
+
     if tier == "cpu" or (tier == "gb200" and rehearsal):
         return None
     gpus = visible_gpus()

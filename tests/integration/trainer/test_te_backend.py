@@ -15,9 +15,10 @@ from reftrain.errors import InputError, RunError
 from reftrain.probe.meter import CudaMeter, LiveBytesMeter
 from reftrain.runner.settings import Settings
 from reftrain.subjects.megatron.job.launch import read_launch
+from reftrain.subjects.reference import dry_run
 from reftrain.subjects.reference.adapter import Probing, measuring
 from reftrain.subjects.reference.cases import MXFP8
-from reftrain.subjects.reference.dry_run import MirrorPeers, replay, shortened, world_of_one
+from reftrain.subjects.reference.dry_run import MirrorPeers, shortened, world_of_one
 from reftrain.subjects.reference.explain import explain_reference
 from reftrain.subjects.reference.records import with_expectations
 from reftrain.subjects.reference.scenario import scenario_of
@@ -270,7 +271,7 @@ def test_a_native_run_says_so_and_obeys_the_memory_rules(install, capsys, releas
 def test_explain_says_when_it_measured_native_products(install, monkeypatch):
     install("2.12.0")
     record = train(MXFP8)
-    monkeypatch.setattr(replay, "replay", lambda arms, rank: [record] * len(arms))
+    monkeypatch.setattr(dry_run, "replay", lambda arms, rank: [record] * len(arms))
     notes = explain_reference(read_launch(SCENARIO, {}, []), [*MXFP8, "--ranks", "1"], replayed=True).notes
     assert notes[-1].startswith("MXFP8 products are native")
 
