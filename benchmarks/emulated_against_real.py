@@ -1,16 +1,16 @@
 """One bf16 job of Megatron, emulated and on a real GPU: losses step by step, and bytes phase by phase.
 
-    python benchmarks/emulated_against_real.py MEGATRON [--transformer-engine SOURCE]
+    python -m benchmarks.emulated_against_real MEGATRON [--transformer-engine SOURCE]
 
 Give the emulator the release of Transformer Engine that is installed. Weights are drawn on the host, so both runs
 start alike. The real run's bytes at rest include the libraries' workspaces, which the suite's emulated runs shrink.
 """
 
-import argparse
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from benchmarks.common import parser_for
 from reftrain.checks.cases import Case
 from reftrain.config.arms import Arm
 from reftrain.record.model import Record
@@ -32,7 +32,7 @@ def run(folder: Path, tier: Tier, settings: Settings) -> Record:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("megatron")
     parser.add_argument("--transformer-engine")
     options = parser.parse_args()

@@ -1,12 +1,11 @@
 """Compares the predicted bytes at rest with those in Megatron's own functional-test golden files.
 
-    python benchmarks/megatron_goldens.py MEGATRON_CHECKOUT 0.14|0.20
+    python -m benchmarks.megatron_goldens MEGATRON_CHECKOUT 0.14|0.20
 
 Takes every GPT and MoE case that has an H100 golden file and uses only modelled flags. A case has 8 ranks
-unless it says otherwise. The golden figure is the last rank's `mem-allocated-bytes` at the last step. Needs PyYAML.
+unless it says otherwise. The golden figure is the last rank's `mem-allocated-bytes` at the last step.
 """
 
-import json
 import statistics
 import sys
 from pathlib import Path
@@ -14,11 +13,11 @@ from typing import Any
 
 import yaml
 
+from benchmarks.common import golden_bytes, golden_files, parser_for, print_table
 from reftrain.config.flags import Flags
 from reftrain.config.launch_files.command import Launch
 from reftrain.errors import InputError
 from reftrain.record.model import mib
-from reftrain.report.text import aligned
 from reftrain.subjects.megatron.estimate.formulas import predict_stage
 from reftrain.subjects.megatron.estimate.memory_flags import memory_flags
 from reftrain.subjects.megatron.estimate.spec import resolve_megatron
@@ -45,8 +44,7 @@ def flags_of(config: dict[str, Any]) -> Flags:
 
 def compare(golden: Path, version: Release) -> tuple[int, int] | None:
     """The predicted and the recorded bytes."""
-    values = json.loads(golden.read_text()).get("mem-allocated-bytes", {}).get("values", {})
-    recorded = [int(value) for value in values.values() if value != "nan"]
+    recorded = list(golden_bytes(golden, "mem-allocated-bytes").values())
     try:
         config = yaml.safe_load(golden.with_name("model_config.yaml").read_text())
         flags, overrides = flags_of(config), config.get("MODEL_ENV_VARS", {}).get("MODEL_ARGS", {})
@@ -57,12 +55,15 @@ def compare(golden: Path, version: Release) -> tuple[int, int] | None:
     return (sum(last.resting.values()) + last.dummy_gradients, recorded[-1]) if recorded else None
 
 
-def main(checkout: Path, version: Release) -> None:
-    cases = checkout / "tests/functional_tests/test_cases"
-    files = sorted(path for kind in ("gpt", "moe") for path in cases.glob(f"{kind}/*/golden_values_dev_dgx_h100.json"))
+def main() -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("checkout", type=Path, metavar="MEGATRON_CHECKOUT")
+    parser.add_argument("release", choices=["0.14", "0.20"])
+    options = parser.parse_args()
+    files, version = golden_files(options.checkout, "h100"), release_of(options.release)
     found = {path.parent.name: pair for path in files if (pair := compare(path, version))}
     if not found:
-        sys.exit(f"no golden files that can be predicted under {cases}")
+        sys.exit(f"no golden files that can be predicted in {options.checkout}")
     rows = [["Case", "Predicted MiB", "Golden MiB", "Not predicted", "Error"]]
     for name, (predicted, golden) in found.items():
         rows.append(
@@ -72,7 +73,7 @@ def main(checkout: Path, version: Release) -> None:
                 f"{predicted / golden - 1:+.1%}",
             ]
         )
-    print("\n".join(aligned(rows, labels=1)))
+    print_table(rows, labels=1)
     gaps = [golden - predicted for predicted, golden in found.values()]
     errors = [predicted / golden - 1 for predicted, golden in found.values()]
     print(f"\n{len(found)} of {len(files)} files. Least, median and most:")
@@ -84,6 +85,4 @@ def main(checkout: Path, version: Release) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3 or sys.argv[2] not in ("0.14", "0.20"):
-        sys.exit(__doc__)
-    main(Path(sys.argv[1]), release_of(sys.argv[2]))
+    main()

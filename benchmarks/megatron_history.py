@@ -1,23 +1,20 @@
 """Runs the emulated suite on Megatron just before and just after the fix of each of twelve real bugs.
 
-    python benchmarks/megatron_history.py CLONE FOLDER [BUG ...]
+    python -m benchmarks.megatron_history CLONE FOLDER [BUG ...]
 
 CLONE is a clone of Megatron-LM with its history, and is only read. The runs are kept in FOLDER, so the same command
 judges them again without running them. A bug is caught if a check fails before its fix and passes after it.
 """
 
-import argparse
 import io
 import subprocess
 import tarfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron_verdicts import verdict_of
-
+from benchmarks.common import fetch, parser_for, verdict_of
 from reftrain.runner.settings import Settings
 from reftrain.subjects.megatron.releases.known import release_of, series
-from reftrain.subjects.megatron.releases.sources import megatron_source
 from reftrain.subjects.megatron.suite.subject import Megatron
 
 
@@ -57,7 +54,7 @@ def checked_out(clone: Path, commit: str, folder: Path) -> Path:
 def megatron_at(clone: Path, commit: str, folder: Path) -> Megatron:
     source = checked_out(clone, commit, folder / "source")
     # These commits call themselves 0.19, but come before it, and cannot yet save with its Transformer Engine.
-    is_early = series(megatron_source(str(source), print).version) == (0, 19)
+    is_early = series(fetch(source).version) == (0, 19)
     engine = release_of("0.18").transformer_engine if is_early else None
     return Megatron(folder / "runs", "cpu", Settings(megatron=str(source), transformer_engine=engine))
 
@@ -83,7 +80,7 @@ def is_caught(bug: Bug, clone: Path, folder: Path) -> bool:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("clone", type=Path, metavar="CLONE")
     parser.add_argument("folder", type=Path, metavar="FOLDER")
     parser.add_argument("bugs", nargs="*", metavar="BUG", help=f"some of {', '.join(bug.name for bug in BUGS)}")

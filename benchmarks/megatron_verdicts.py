@@ -1,32 +1,24 @@
 """Runs the emulated suite on each Megatron, and prints every check that does not pass, with the size of its failure.
 
-    python benchmarks/megatron_verdicts.py FOLDER SOURCE [SOURCE ...]
+    python -m benchmarks.megatron_verdicts FOLDER SOURCE [SOURCE ...]
 
 The runs are kept in FOLDER, so the same command judges them again without running them. The last column says how
 `--reftrain-known-failures=stock` takes the verdict, and the exit status is 1 if it would leave any test red.
 docs/verdicts.md and the bounds in stock.toml are made from this output.
 """
 
-import argparse
 import sys
 from contextlib import suppress
 from pathlib import Path
 
+from benchmarks.common import parser_for, print_table, verdict_of
 from reftrain.checks.plan import Check
 from reftrain.checks.verdict import Verdict
 from reftrain.errors import InputError, RunError
-from reftrain.report.text import aligned
 from reftrain.runner.settings import Settings
 from reftrain.subjects.megatron.suite.subject import Megatron
 
 RED = "RED"
-
-
-def verdict_of(megatron: Megatron, check: Check) -> Verdict:
-    try:
-        return megatron.judge(check)
-    except RunError as error:
-        return Verdict("no verdict", [str(error)])
 
 
 def figure(size: float | None) -> str:
@@ -59,14 +51,14 @@ def is_green(megatron: Megatron, *, details: bool) -> bool:
             explanations.append(f"\n{check} {verdict}")
 
     print(f"\n{megatron.title} with {megatron.engine}, emulated: {passed} of {len(megatron.checks)} checks pass")
-    print("\n".join(aligned(rows, labels=2)), flush=True)
+    print_table(rows, labels=2)
     if details:
         print("\n".join(explanations), flush=True)
     return all(row[-1] != RED for row in rows)
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("folder", type=Path, metavar="FOLDER", help="where the runs are kept")
     parser.add_argument("sources", nargs="+", metavar="SOURCE", help="a Megatron: a folder or a release number")
     parser.add_argument("--details", action="store_true", help="also print what each listed check saw")

@@ -1,6 +1,6 @@
 """CPU time and peak resident memory at a usual size and at ten times that size.
 
-    python benchmarks/ten_times.py
+    python -m benchmarks.ten_times
 
 Each command is one process on one thread, so the figures hold on a busy machine. The logs take 2 GB of temporary disk.
 """
@@ -12,14 +12,25 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from long_logs import write_log
-
-from reftrain.report.text import aligned
+from benchmarks.common import parser_for, print_table
 from reftrain.subjects.scenarios import GB200, SCENARIO
 
 # As under torchrun, so that the only rank is the process being measured.
 ONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 TRAIN = "train --device cpu --bf16 --fp8-format e4m3 --fp8-param-gather"
+RECORDED = Path(__file__).parents[1] / "tests" / "data" / "megatron-0.14"
+
+
+def write_log(arm: str, size: int, path: Path) -> None:
+    """Continues a recorded run with nothing but iteration lines, which cost the most to read."""
+    recorded = (RECORDED / arm / "stdout.log").read_text().replace("after 1 iterations", "after 2 iterations")
+    line = next(line for line in recorded.splitlines(keepends=True) if "consumed samples" in line)
+    before, after = line.split(f"{1:8d}/")
+    steps = range(1, size // len(line) + 1)
+    with path.open("w") as log:
+        log.write(recorded[: recorded.index(line)])
+        log.writelines(f"{before}{step:8d}/{after}" for step in steps)
+        log.write("[after training is done]\n")
 
 
 def measure(arguments: str, folder: Path) -> list[str]:
@@ -56,9 +67,10 @@ def main(folder: Path) -> None:
     for name, (usual, arguments) in cases.items():
         sizes = usual, 10 * usual
         rows.append([name, *(cell for size in sizes for cell in (f"{size:,}", *measure(arguments(size), folder)))])
-    print("\n".join(aligned(rows, labels=1)))
+    print_table(rows, labels=1)
 
 
 if __name__ == "__main__":
+    parser_for(__doc__).parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         main(Path(temporary))

@@ -1,22 +1,16 @@
 """Traces one small job with each of Megatron's features, from scratch and resumed, on its last pipeline stage.
 
-    python benchmarks/traced_features.py SOURCE [PATTERN...]
+    python -m benchmarks.traced_features SOURCE [PATTERN...]
 
 It prints the peaks, or why there are none. An old release refuses the flags that it does not have.
 """
 
-import sys
 from dataclasses import replace
 from fnmatch import fnmatch
 
+from benchmarks.common import fetch, job_of, parser_for, print_table, run_traces, scratch_and_resumed
 from reftrain.record.model import mib
-from reftrain.report.progress import showing_progress
-from reftrain.report.text import aligned
-from reftrain.subjects.megatron.fit.job import read_job
 from reftrain.subjects.megatron.fit.orders import Outcome
-from reftrain.subjects.megatron.fit.runs import Tracing
-from reftrain.subjects.megatron.job.launch import launch_from_arguments
-from reftrain.subjects.megatron.releases.sources import megatron_source, python_path, transformer_engine_source
 
 BASE = """--ranks 16 --num-layers 2 --hidden-size 1024 --num-attention-heads 8 --seq-length 2048 --micro-batch-size 2
     --vocab-size 32000 --bf16 --swiglu --disable-bias-linear --normalization RMSNorm --position-embedding-type rope
@@ -77,30 +71,27 @@ def problem(outcome: Outcome) -> str:
     return f"{outcome.failure.phase}: {outcome.failure.message[:200]!r}" if outcome.failure else ""
 
 
-def main(source: str, patterns: list[str]) -> None:
-    megatron = megatron_source(source, print)
-    engine = transformer_engine_source(None, megatron, print)
-    folders = python_path(megatron, engine, print, async_save=True)
+def main() -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("source", metavar="SOURCE")
+    parser.add_argument("patterns", nargs="*", default=["*"], metavar="PATTERN")
+    options = parser.parse_args()
+    megatron = fetch(options.source)
     rows = [["Feature", "", "Scratch MiB", "Load MiB"]]
     for gpu, features in (("h100", HOPPER), ("gb200", BLACKWELL)):
         traces = []
         for name, flags in features.items():
-            if any(fnmatch(name, pattern) for pattern in patterns):
-                job = read_job(*launch_from_arguments(f"{BASE} {flags}".split(), {}), megatron)
+            if any(fnmatch(name, pattern) for pattern in options.patterns):
+                job = job_of(f"{BASE} {flags}".split(), megatron)
                 environment = job.environment | {"NVTE_CPU_OFFLOAD_V1": "1" if "fine-grained" in name else "0"}
-                job = replace(job, environment=environment)
-                scratch = job.trace(name, job.stages - 1, gathers=job.gathers)
-                traces += [scratch, job.trace(name, job.stages - 1, gathers=job.gathers, saver=scratch)]
-        with Tracing(folders, gpu, {}) as tracing, showing_progress(gpu, len(traces)) as show:
-            outcomes = tracing.run(traces, show)
+                traces += scratch_and_resumed(replace(job, environment=environment), name, job.stages - 1)
+        outcomes = run_traces(megatron, gpu, traces)
         for trace, first, second in zip(traces[::2], outcomes[::2], outcomes[1::2], strict=True):
             peak = first.footprint and first.footprint.peak_bytes
             load = second.footprint and second.footprint.load_peak_bytes
             rows.append([trace.title, problem(first) or problem(second), mib(peak, 0), mib(load, 0)])
-    print("\n".join(aligned(rows, labels=2)))
+    print_table(rows, labels=2)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2:
-        sys.exit(__doc__)
-    main(sys.argv[1], sys.argv[2:] or ["*"])
+    main()

@@ -1,13 +1,12 @@
 """Compares traced peaks with those in the golden files of Megatron's own functional tests.
 
-    python benchmarks/traced_goldens.py MEGATRON_CHECKOUT [PATTERN...]
+    python -m benchmarks.traced_goldens MEGATRON_CHECKOUT [PATTERN...]
 
 Takes every GPT and MoE training test that has `mem-max-allocated-bytes` from an H100 or a GB200. That figure is the
 last rank's, so the last pipeline stage is traced, from scratch. Its save counts if the test saves before its last step.
 No flag is changed, except that a tokenizer which is not in the checkout is given its size.
 """
 
-import json
 import re
 import statistics
 import sys
@@ -18,20 +17,12 @@ from pathlib import Path
 
 import yaml
 
+from benchmarks.common import fetch, golden_bytes, golden_files, parser_for, print_table, run_traces
 from reftrain.errors import InputError
 from reftrain.record.model import mib
-from reftrain.report.progress import showing_progress
-from reftrain.report.text import aligned
 from reftrain.subjects.megatron.fit.job import TracedJob, read_job
 from reftrain.subjects.megatron.fit.orders import Outcome
-from reftrain.subjects.megatron.fit.runs import Tracing
 from reftrain.subjects.megatron.job.launch import read_launch
-from reftrain.subjects.megatron.releases.sources import (
-    megatron_source,
-    optimizers_path,
-    python_path,
-    transformer_engine_source,
-)
 
 # The tests' own models: Mistral NeMo's tokenizer, and Nemotron's or Mixtral's by the file's name.
 VOCABULARIES = {"tiktoken|tekken|TikTok": 131_072, "nemotron": 256_000, "mixtral": 32_000}
@@ -56,14 +47,13 @@ def ranks_by_case(checkout: Path, gpu: str) -> dict[str, int]:
 
 
 def goldens(checkout: Path, gpu: str, patterns: list[str]) -> Iterator[Golden]:
-    cases, ranks = checkout / "tests/functional_tests/test_cases", ranks_by_case(checkout, gpu)
-    for file in sorted(path for kind in ("gpt", "moe") for path in cases.glob(f"{kind}/*/*_dev_dgx_{gpu}.json")):
+    ranks = ranks_by_case(checkout, gpu)
+    for file in golden_files(checkout, gpu):
         config = file.with_name("model_config.yaml").read_text()
         if re.search(r"(?m)^MODE: (inference|rl)", config):
             continue
-        values = json.loads(file.read_text()).get("mem-max-allocated-bytes", {}).get("values", {})
-        peaks = {int(step): int(value) for step, value in values.items() if value != "nan"}
-        if peaks and any(fnmatch(f"{file.parent.name} {gpu}", pattern) for pattern in patterns or ["*"]):
+        peaks = golden_bytes(file, "mem-max-allocated-bytes")
+        if peaks and any(fnmatch(f"{file.parent.name} {gpu}", pattern) for pattern in patterns):
             default = 4 if file.parent.name.endswith("_1node") else 8
             yield Golden(file.parent, ranks.get(file.parent.name, default), max(peaks.values()), max(peaks))
 
@@ -87,9 +77,8 @@ def traced_peak(job: TracedJob, outcome: Outcome, last_step: int) -> int | str:
 
 
 def trace_all(checkout: Path, gpu: str, cases: list[Golden]) -> dict[Golden, int | str]:
-    """Each case's peak, or why it has none. Megatron is imported once for all of them."""
-    megatron = megatron_source(str(checkout), print)
-    engine = transformer_engine_source(None, megatron, print)
+    """Each case's peak, or why it has none."""
+    megatron = fetch(checkout)
     peaks: dict[Golden, int | str] = {}
     jobs = {}
     for golden in cases:
@@ -103,15 +92,18 @@ def trace_all(checkout: Path, gpu: str, cases: list[Golden]) -> dict[Golden, int
         else:
             jobs[golden] = job
     traces = [job.trace(golden.case.name, job.stages - 1, gathers=job.gathers) for golden, job in jobs.items()]
-    folders = python_path(megatron, engine, print, async_save=True) + optimizers_path("muon", print)
-    with Tracing(folders, gpu, {}) as tracing, showing_progress(gpu, len(traces)) as show:
-        outcomes = tracing.run(traces, show)
+    outcomes = run_traces(megatron, gpu, traces, optimizer="muon")
     for (golden, job), outcome in zip(jobs.items(), outcomes, strict=True):
         peaks[golden] = traced_peak(job, outcome, golden.last_step)
     return peaks
 
 
-def main(checkout: Path, patterns: list[str]) -> None:
+def main() -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("checkout", type=Path, metavar="MEGATRON_CHECKOUT")
+    parser.add_argument("patterns", nargs="*", default=["*"], metavar="PATTERN")
+    options = parser.parse_args()
+    checkout, patterns = options.checkout.resolve(), options.patterns
     rows, errors, unanswered = [["Case", "GPU", "Traced MiB", "Golden MiB", "Error"]], [], []
     for gpu in ("h100", "gb200"):
         for golden, peak in trace_all(checkout, gpu, list(goldens(checkout, gpu, patterns))).items():
@@ -120,7 +112,8 @@ def main(checkout: Path, patterns: list[str]) -> None:
                 continue
             errors.append(peak / golden.peak_bytes - 1)
             rows.append([golden.case.name, gpu, mib(peak, 0), mib(golden.peak_bytes, 0), f"{errors[-1]:+.1%}"])
-    print("\n".join([*aligned(rows, labels=2), "", *unanswered]))
+    print_table(rows, labels=2)
+    print("", *unanswered, sep="\n")
     if not errors:
         sys.exit("no case was answered")
     total, sizes = len(errors) + len(unanswered), sorted(map(abs, errors))
@@ -132,6 +125,4 @@ def main(checkout: Path, patterns: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2:
-        sys.exit(__doc__)
-    main(Path(sys.argv[1]).resolve(), sys.argv[2:])
+    main()

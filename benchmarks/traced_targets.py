@@ -1,7 +1,7 @@
 """Times `reftrain explain --megatron`, and compares its load peaks with those of the bug report.
 
-    python benchmarks/traced_targets.py report CHECKOUT_OF_0.14     the report's four resume rows, and the load fix
-    python benchmarks/traced_targets.py time LAUNCH_FILE SOURCE     seconds and memory, with no trace in the cache
+    python -m benchmarks.traced_targets report CHECKOUT_OF_0.14     the report's four resume rows, and the load fix
+    python -m benchmarks.traced_targets time LAUNCH_FILE SOURCE     seconds and memory, with no trace in the cache
 
 It needs psutil. The memory is the largest sum of proportional set sizes, so that shared pages count once.
 """
@@ -18,6 +18,7 @@ from typing import Any
 
 import psutil
 
+from benchmarks.common import parser_for
 from reftrain.subjects.megatron.releases.sources import cache_folder
 from reftrain.subjects.scenarios import GB200
 
@@ -69,11 +70,19 @@ def timed(launch_file: str, source: str) -> None:
     print(f"\n{time.monotonic() - start:.0f} s on {len(os.sched_getaffinity(0))} cores, {most / 1e9:.1f} GB")
 
 
+def main() -> None:
+    parser = parser_for(__doc__)
+    actions = parser.add_subparsers(dest="action", required=True)
+    actions.add_parser("report").add_argument("checkout", metavar="CHECKOUT_OF_0.14")
+    timing = actions.add_parser("time")
+    timing.add_argument("launch_file", metavar="LAUNCH_FILE")
+    timing.add_argument("source", metavar="SOURCE")
+    options = parser.parse_args()
+    if options.action == "report":
+        report(options.checkout)
+    else:
+        timed(options.launch_file, options.source)
+
+
 if __name__ == "__main__":
-    match sys.argv[1:]:
-        case ["report", checkout]:
-            report(checkout)
-        case ["time", launch_file, source]:
-            timed(launch_file, source)
-        case _:
-            sys.exit(__doc__)
+    main()

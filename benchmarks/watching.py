@@ -5,12 +5,12 @@
 docs/suite.md has the figures.
 """
 
-import argparse
 import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
 
+from benchmarks.common import parser_for
 from reftrain.runner.settings import Settings
 from reftrain.subjects.reference.cases import BASELINE
 from reftrain.subjects.reference.start import prepare
@@ -36,7 +36,7 @@ def seconds_alone(subject: Reference, name: str) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("--tier", choices=("cpu", "gpu"), default="cpu")
     tier = parser.parse_args().tier
     with tempfile.TemporaryDirectory() as folder:

@@ -29,6 +29,13 @@ def shared(name):
     return SHARED / name
 
 
+def make_folder(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder
+
+
 def job_of(flags, environment=None):
     return read_job(flags.split() if isinstance(flags, str) else list(map(str, flags)), environment or {})
 

@@ -5,7 +5,6 @@
 Needs a GPU with 60 GiB. `peer` needs transformers, and `megatron` Transformer Engine. docs/speed.md has the figures.
 """
 
-import argparse
 import shlex
 import statistics
 import tempfile
@@ -15,9 +14,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from rich.console import Console
-from rich.table import Table
 
+from benchmarks.common import parser_for, print_table
 from benchmarks.speed import floor, megatron, ours, peer
 from benchmarks.speed.clock import WARM_UP
 from benchmarks.speed.process import in_a_fresh_process
@@ -67,11 +65,11 @@ def _spec_on_random_tokens(flags: list[str], steps: int, folder: Path) -> Spec:
 
 def _report(results: dict[str, Any], machine: dict[str, Any], floor_ms: float) -> None:
     medians = {arm: statistics.median(result["ms"]) for arm, result in results.items()}
-    table = Table("Arm", "Median ms", "Fastest", "Slowest", "x floor", "Peak MiB", "Last loss", box=None)
+    rows = [["Arm", "Median ms", "Fastest", "Slowest", "x floor", "Peak MiB", "Last loss"]]
     for arm, result in results.items():
         times = (f"{ms:.1f}" for ms in (medians[arm], min(result["ms"]), max(result["ms"])))
-        table.add_row(arm, *times, f"{medians[arm] / floor_ms:.2f}", f"{result['mib']:,.0f}", f"{result['loss']:.3f}")
-    Console(width=120).print(table)
+        rows.append([arm, *times, f"{medians[arm] / floor_ms:.2f}", f"{result['mib']:,.0f}", f"{result['loss']:.3f}"])
+    print_table(rows, labels=1)
 
     def judge(met: bool, text: str) -> None:
         print(f"{'met   ' if met else 'MISSED'} {text}")
@@ -86,7 +84,7 @@ def _report(results: dict[str, Any], machine: dict[str, Any], floor_ms: float) -
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("arms", nargs="*", metavar="VARIANT", help=f"of {', '.join(ARMS)} (default: all)")
     parser.add_argument("--steps", type=int, default=20, help=f"timed, after {WARM_UP} that are not")
     parser.add_argument("--profile", action="store_true", help="list the kernels of one more step")

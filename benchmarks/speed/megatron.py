@@ -1,24 +1,21 @@
 """Megatron's own training loop, on its mock data."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from benchmarks.common import fetch, job_of
 from benchmarks.plain_megatron.runs import run_plainly
 from benchmarks.speed.clock import WARM_UP
 from reftrain.config.flags import Flags, without
-from reftrain.subjects.megatron.fit.job import read_job
-from reftrain.subjects.megatron.job.launch import launch_from_arguments
-from reftrain.subjects.megatron.releases.sources import megatron_source
 
 RELEASE = "0.21.0"
 
 
 def measure(arguments: Sequence[str], steps: int, folder: Path) -> dict[str, Any]:
     """`arguments` are a launch file and flags. Only `train_step` is timed, so Megatron's logging is not."""
-    megatron = megatron_source(RELEASE, print)
-    job = read_job(*launch_from_arguments(arguments, os.environ), megatron)
+    megatron = fetch(RELEASE)
+    job = job_of(arguments, megatron)
     schedule = ["--train-iters", str(WARM_UP + steps), "--lr", "3.9e-7"]  # where the job's warm-up starts
     flags = Flags(job.words, [*without("save"), *schedule], refusal=None).words()
     (phases,) = run_plainly(megatron, job, flags, folder / "megatron")

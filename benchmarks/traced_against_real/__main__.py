@@ -6,7 +6,6 @@
 FILE is the JSON that the first writes and the second reads. The jobs run side by side, each with the real router.
 """
 
-import argparse
 import json
 import tempfile
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -14,32 +13,29 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from benchmarks.common import fetch, job_of, parser_for, print_table, run_traces, scratch_and_resumed
 from benchmarks.plain_megatron.runs import Phases, run_plainly
 from benchmarks.traced_against_real.jobs import JOBS
 from reftrain.config.flags import Flags, without
 from reftrain.errors import RunError
 from reftrain.record.model import mib
-from reftrain.report.progress import showing_progress
-from reftrain.report.text import aligned
-from reftrain.subjects.megatron.fit.job import TracedJob, read_job
+from reftrain.subjects.megatron.fit.job import TracedJob
 from reftrain.subjects.megatron.fit.orders import STEPS
-from reftrain.subjects.megatron.fit.runs import Tracing
-from reftrain.subjects.megatron.job.launch import launch_from_arguments
-from reftrain.subjects.megatron.releases.sources import Source, megatron_source, python_path, transformer_engine_source
+from reftrain.subjects.megatron.releases.sources import Source
 
 TOLERANCE = 0.05
 FIGURES = [("scratch", "step"), ("resumed", "load"), ("resumed", "step")]
 
 
-def job_of(name: str, checkout: str) -> tuple[Source, TracedJob]:
+def named_job(name: str, checkout: str) -> tuple[Source, TracedJob]:
     release, flags = JOBS[name]
-    megatron = megatron_source(checkout if release == "0.14" else release, print)
-    return megatron, read_job(*launch_from_arguments(flags.split(), {}), megatron)
+    megatron = fetch(checkout if release == "0.14" else release)
+    return megatron, job_of(flags.split(), megatron)
 
 
 def measure(name: str, checkout: str) -> dict[str, list[Phases]]:
     """With the whole batch, which a trace shortens."""
-    megatron, job = job_of(name, checkout)
+    megatron, job = named_job(name, checkout)
     runs = {}
     with tempfile.TemporaryDirectory() as folder:
         checkpoints = f"{folder}/checkpoints"
@@ -55,20 +51,15 @@ def measure(name: str, checkout: str) -> dict[str, list[Phases]]:
 
 def traced_peaks(name: str, checkout: str, engine: str) -> dict[tuple[str, str], int]:
     """Each is the highest of any rank."""
-    megatron, job = job_of(name, checkout)
-    folders = python_path(megatron, transformer_engine_source(engine, megatron, print), print)
-    traces = []
-    for stage in range(job.stages):
-        scratch = job.trace("scratch", stage, gathers=job.gathers)
-        traces += [scratch, job.trace("resumed", stage, gathers=job.gathers, saver=scratch)]
-    with Tracing(folders, "h100", {}) as tracing, showing_progress(name, len(traces)) as show:
-        outcomes = tracing.run(traces, show)
+    megatron, job = named_job(name, checkout)
+    traces = [trace for stage in range(job.stages) for trace in scratch_and_resumed(job, name, stage)]
+    outcomes = run_traces(megatron, "h100", traces, engine=engine)
     peaks: dict[tuple[str, str], int] = {}
-    for trace, outcome in zip(traces, outcomes, strict=True):
+    for start, outcome in zip(["scratch", "resumed"] * job.stages, outcomes, strict=True):
         if outcome.footprint is None:
             raise RunError(f"{name} has no trace: {outcome.failure or outcome.unrecognized}")
         for phase in outcome.footprint.phases:
-            peaks[trace.title, phase.name] = max(phase.peak_bytes, peaks.get((trace.title, phase.name), 0))
+            peaks[start, phase.name] = max(phase.peak_bytes, peaks.get((start, phase.name), 0))
     return peaks
 
 
@@ -82,12 +73,12 @@ def compare(measured: dict[str, Any], checkout: str) -> None:
             real = max(peaks, default=None)
             errors.append(traced[start, kind] / real - 1 if real else float("nan"))
             rows.append([name, f"{kind}, {start}", mib(real, 0), mib(traced[start, kind], 0), f"{errors[-1]:+.1%}"])
-    print("\n".join(aligned(rows, labels=2)))
+    print_table(rows, labels=2)
     print(f"Within {TOLERANCE:.0%}: {sum(abs(error) <= TOLERANCE for error in errors)} of {len(errors)}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("action", choices=["measure", "compare"])
     parser.add_argument("file", type=Path, metavar="FILE")
     parser.add_argument("checkout", metavar="CHECKOUT_OF_0.14")

@@ -1,6 +1,7 @@
 """The import linter cannot tell an import that is put off from one at the top of a file."""
 
-import importlib
+import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -28,10 +29,19 @@ def test_megatrons_ranks_need_none_of_our_dependencies():
     import_without(NOT_IN_RANKS, ["reftrain.subjects.megatron.rank.probing", "reftrain.runner.supervisor"])
 
 
-def test_every_benchmark_still_imports(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    for path in (ROOT / "benchmarks").glob("*.py"):
-        importlib.import_module(path.stem)
+def imported_by(path):
+    """`from a import b` may name a module, so it gives a.b."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_no_test_module_is_imported_and_tests_import_no_benchmark():
+    forbidden = {"tests": r"benchmarks\b|(.*\.)?test_", "benchmarks": r"(.*\.)?test_"}
+    files = [(path, pattern) for folder, pattern in forbidden.items() for path in (ROOT / folder).rglob("*.py")]
+    assert [(path, name) for path, pattern in files for name in imported_by(path) if re.match(pattern, name)] == []
 
 
 def test_the_trainer_is_short_enough_to_read():

@@ -13,7 +13,6 @@ import psutil
 import pytest
 import torch
 
-from benchmarks.kill_during_saves import FLAGS as TWO_SMALL_RANKS
 from reftrain.record.stored import read_record
 from reftrain.runner import ranks
 from reftrain.subjects.reference.sigterm import TerminatedError
@@ -22,6 +21,7 @@ from reftrain.subjects.reference.subject import ReferenceRuns
 from reftrain.trainer.checkpoint.folders import TRACKER
 from reftrain.trainer.events import Listener
 from tests.helpers import job_of
+from tests.integration.kills import FLAGS as TWO_SMALL_RANKS
 
 # It saves only when it stops. Its log would fill a pipe long before its end, so it cannot outrun a reader.
 FLAGS = [*TWO_SMALL_RANKS.split(), "--without", "save-interval", "--train-iters", 5000, "--log-interval", 1]

@@ -172,7 +172,7 @@ def the_meter_counts_the_gpus_bytes_and_names_their_lines():
     assert (meter.current(), meter.peak()) == (4000, 6000)
     assert (torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()) == (4000, 6000)
     assert torch.cuda.memory_stats()["requested_bytes.all.peak"] == 6000
-    assert meter.alive_at_peak()[1].line.startswith(f"tests/integration/emulator/test_emulator.py:{line} ")
+    assert meter.alive_at_peak()[1].line.startswith(f"emulator/test_emulator.py:{line} ")
     torch.cuda.reset_peak_memory_stats()
     assert meter.aside(lambda: (torch.ones(1000, device="cuda") + kept).sum().item()) == 1000
     assert meter.peak() == 4000

@@ -16,7 +16,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.kill_during_saves import FLAGS, Kill, Trials
 from reftrain.config.spec import CheckpointSpec
 from reftrain.errors import InputError, RunError
 from reftrain.subjects.reference.start import find_resume, prepare
@@ -28,6 +27,7 @@ from reftrain.trainer.checkpoint.resume import tensor_shapes
 from reftrain.trainer.events import Listener
 from reftrain.trainer.parallel.buckets import Piece
 from tests.helpers import DATA, job_of
+from tests.integration.kills import FLAGS, Kill, Trials
 
 STORED = DATA / "format-1"
 STORED_FLAGS = [*(STORED / "flags.txt").read_text().split(), "--device", "cpu"]

@@ -1,14 +1,10 @@
-"""Whatever is done to a file, its reader gives a result or one message.
-
-The examples are the same on every run. FUZZ=100 tries a hundred times as many, at random.
-"""
+"""Whatever is done to a file, its reader gives a result or one message."""
 
 import json
-import os
 from functools import partial
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from reftrain.cli.compare import compare
@@ -24,16 +20,9 @@ from reftrain.trainer.data.build import Documents, build
 from reftrain.trainer.data.corpus import open_corpus, write_corpus
 from reftrain.trainer.data.samples import Part, Samples, check_parts
 from tests.helpers import DATA, job_of
-from tests.unit.config.test_launch_files import LOG, MXFP8, YAML
-from tests.unit.config.test_launch_scripts import KNOWN, RUN, assert_reads_as_bash
-from tests.unit.subjects.megatron.logs.test_megatron_logs import EVENTS, golden
-
-FUZZ = int(os.environ.get("FUZZ", "0"))
-
-
-def seeded(examples):
-    return settings(derandomize=not FUZZ, max_examples=examples * (FUZZ or 1), database=None, deadline=None)
-
+from tests.unit.samples import EVENTS, LOG, MXFP8, YAML, golden
+from tests.unit.scripts import KNOWN, RUN, assert_reads_as_bash
+from tests.unit.seeds import seeded
 
 SYNTAX = r"""$ ${ } $( ) $(( )) (( [ ] [[ ]] " ' ` \ # ; ;; & && | < << <<EOF > = += : :- % * @ ! - -- -1 0 1e999 nan
     ² é 9999999999999999999 if fi do done eval shift local unset source return {} [] &a *a <<: null None True ...."""

@@ -134,7 +134,7 @@ def test_vocabulary_is_padded_as_in_megatron():
 
 def test_judging_and_refusing_need_no_torch():
     modules = "cli cli.compare plugin checks.plan report.explanation trainer.data.build subjects.reference.start"
-    modules += " subjects.megatron.explain subjects.megatron.subject"
+    modules += " subjects.megatron.estimate.explain subjects.megatron.suite.subject"
     program = "".join(f"import reftrain.{name}\n" for name in modules.split())
     subprocess.run([sys.executable, "-c", f"{program}import sys\nassert 'torch' not in sys.modules"], check=True)
 

@@ -16,40 +16,8 @@ from reftrain.subjects.megatron.releases.sources import Source
 from reftrain.subjects.reference.scenario import Scenario
 from reftrain.subjects.scenarios import SCENARIO
 from tests.helpers import DATA, job_of, shared
+from tests.unit.samples import LOG, MXFP8, YAML
 
-LOG = (DATA / "megatron-0.14/resume-on/stdout.log").read_text()
-MXFP8 = ["--fp8-recipe", "mxfp8"]  # the recorded run used a recipe that only `explain` knows
-YAML = """\
-ENV_VARS:
-  GPUS_PER_NODE: 2
-  CUBLAS_WORKSPACE_CONFIG: :4096:8
-  WIDTH: 96
-BLOCKS: &blocks
-  --swiglu: true
-  --disable-bias-linear: true
-  --untie-embeddings-and-output-weights: true
-  --normalization: RMSNorm
-  --position-embedding-type: rope
-  --attention-dropout: 0.0
-  --hidden-dropout: 0.0
-  --num-layers: 9
-MODEL_ARGS:
-  <<: *blocks
-  --num-layers: 3  # replaces the merged value
-  --hidden-size: ${WIDTH}
-  --num_attention_heads: ${HEADS:-4}
-  --seq-length: 64
-  --micro-batch-size: 2
-  --train-iters: 010
-  --lr: 1e-3
-  --lr-warmup-fraction: .1
-  --split: 949,50,1
-  --vocab-size: 255
-  --qk-layernorm: false
-  --profile-ranks: [0 1]
-  --data-path: ${DATA_PATH}/text
-TEST_TYPE: regular
-"""
 ENVIRONMENT = {"DATA_PATH": "/data"}
 KINDS = {"script": (SCENARIO.read_text(), ["--mock-data"]), "yaml": (YAML, []), "log": (LOG, MXFP8)}
 

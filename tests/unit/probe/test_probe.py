@@ -51,7 +51,7 @@ def test_meter_names_what_was_alive_at_the_peak():
         _later = torch.zeros(10)
     (alive,) = meter.alive_at_peak()
     assert (alive.count, alive.bytes) == (2, 1200)
-    line = int(re.match(r"tests/unit/probe/test_probe.py:(\d+)", alive.line)[1])
+    line = int(re.match(r"probe/test_probe.py:(\d+)", alive.line)[1])
     assert "spike = [" in linecache.getline(__file__, line)
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from reftrain.conformance.mxfp8_oracle import rounded
 from reftrain.trainer.kernels.choice import choose_backend
 from reftrain.trainer.mxfp8 import E4M3, E5M2
-from tests.unit.cli.test_fuzz import seeded
+from tests.unit.seeds import seeded
 
 BACKEND = choose_backend("torch", "cpu")
 ELEMENTS = {"e4m3": E4M3, "e5m2": E5M2}

@@ -9,7 +9,7 @@ from reftrain.subjects.reference.ledger import count_elements
 from reftrain.trainer.model.parameters import parameters
 from reftrain.trainer.parallel.layout import plan_buckets
 from tests.helpers import scenario_spec
-from tests.unit.cli.test_fuzz import seeded
+from tests.unit.seeds import seeded
 
 SPEC = scenario_spec()
 PARAMETERS = parameters(SPEC.model)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import reftrain
-from tests.integration.subjects.megatron.releases.test_megatron_sources import make_folder
+from tests.helpers import make_folder
 
 LIBRARY = f"helpers_cpp{sysconfig.get_config_var('EXT_SUFFIX')}"
 DATASETS = {

@@ -11,6 +11,7 @@ import pytest
 from reftrain.errors import InputError
 from reftrain.subjects.megatron.releases import sources
 from reftrain.subjects.megatron.releases.sources import Source, megatron_source, python_path, transformer_engine_source
+from tests.helpers import make_folder
 
 TRANSFORMER_ENGINE = {"transformer_engine/pytorch/__init__.py": ""}
 
@@ -21,13 +22,6 @@ def megatron_files(version):
         "megatron/core/package_info.py": f"MAJOR = {major}\nMINOR = {minor}\nPATCH = {patch}\n",
         "megatron/training/training.py": "",
     }
-
-
-def make_folder(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-    return folder
 
 
 def make_wheel(index, project, version, files, python=">=3"):

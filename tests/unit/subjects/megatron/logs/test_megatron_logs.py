@@ -1,6 +1,5 @@
 """The readers of Megatron's logs, TensorBoard files and golden values."""
 
-import json
 import math
 import re
 import textwrap
@@ -14,12 +13,9 @@ from reftrain.errors import InputError
 from reftrain.record.logged import Series, side_by_side
 from reftrain.subjects.choice import read_run
 from reftrain.subjects.megatron.logs import stdout as log
-from tests.helpers import DATA
+from tests.unit.samples import EVENTS, LOG, RESUMED, golden
 
 MIB = 2**20
-RESUMED = DATA / "megatron-0.14" / "resume-on"
-LOG = (RESUMED / "stdout.log").read_text()
-EVENTS = (RESUMED / "events.out.tfevents").read_bytes()
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 
 
@@ -191,10 +187,6 @@ def test_an_event_file_may_be_cut_but_not_damaged(read):
     at = EVENTS.index(b"mem-max-allocated-bytes") + 25
     with pytest.raises(InputError, match="is damaged at byte"):
         read(EVENTS[:at] + bytes([EVENTS[at] ^ 1]) + EVENTS[at + 1 :], "events")
-
-
-def golden(values):
-    return json.dumps({"lm loss": {"start_step": 1, "end_step": 15, "step_interval": 5, "values": values}})
 
 
 def test_golden_values_from_a_colouring_printer(read):

@@ -13,14 +13,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks.load_fix import __main__ as benchmark
-from benchmarks.load_fix.loads import loads_of
 from reftrain import load_fix
 from reftrain.checks.weights import weights_are_current
 from reftrain.runner.settings import Settings
+from reftrain.subjects.megatron.rank.start import environment_with
 from reftrain.subjects.megatron.releases import sources
-from reftrain.subjects.megatron.releases.sources import Wheel, emulated_environment, unpacked
+from reftrain.subjects.megatron.releases.sources import Wheel, cache_folder, unpacked
 from reftrain.subjects.megatron.suite.subject import Megatron
+from tests.integration.load_fix.comparison import OBSERVER, cases_of, row_of
+from tests.integration.load_fix.loads import loads_of
 
 SCRIPT = """\
 import sys
@@ -293,11 +294,11 @@ def test_an_optimizer_that_it_does_not_know_keeps_its_own_methods(capsys):
 
 def test_on_megatron_it_loads_the_same_bits_and_passes_the_memory_rules(tmp_path):
     settings = Settings(megatron="0.21.0", known_failures="stock")
-    stock = Megatron(tmp_path / "stock", "cpu", settings, benchmark.OBSERVER)
-    fixed = Megatron(tmp_path / "fixed", "cpu", replace(settings, load_fix=True), benchmark.OBSERVER)
+    stock = Megatron(tmp_path / "stock", "cpu", settings, OBSERVER)
+    fixed = Megatron(tmp_path / "fixed", "cpu", replace(settings, load_fix=True), OBSERVER)
     loads = {load.name: load for load in loads_of("0.21.0")}
     for precision, name in [("fp8", "parallel-load"), ("fp8", "main-params"), ("bf16", "bf16-moments")]:
-        _, outcome, before, after = benchmark.row_of(stock, fixed, *benchmark.cases_of(loads[name], precision, stock))
+        _, outcome, before, after = row_of(stock, fixed, *cases_of(loads[name], precision, stock))
         assert outcome == "the same bits"
         # One fc1 in bf16 is 16,384 bytes, and each of the three copies is several of those.
         assert int(after.replace(",", "")) < (3 if precision == "fp8" else 1) * 16_384 < int(before.replace(",", ""))
@@ -316,7 +317,7 @@ def test_on_megatron_it_loads_the_same_bits_and_passes_the_memory_rules(tmp_path
 def test_transformer_engines_adam_shares_no_state_and_keeps_what_others_set_on_it():
     megatron = sources.megatron_source("0.21.0", print)
     folders = sources.python_path(megatron, sources.transformer_engine_source(None, megatron, print), print)
-    done = run(HERE / "load_fix/fused_adam.py", env=emulated_environment(folders, {}))
+    done = run(HERE / "fused_adam.py", env=environment_with(folders, {"CUDA_VISIBLE_DEVICES": ""}, cache_folder()))
     assert done.returncode == 0, done.stderr
 
 
@@ -328,15 +329,14 @@ def test_transformer_engines_adam_shares_no_state_and_keeps_what_others_set_on_i
         ("resume", "left out (allocate Adam's state once): the optimizer has its own load_state_dict"),
     ],
 )
-def test_it_loads_the_same_bits_inside_megatron_bridges_own_changes_to_adam(tmp_path, name, said):
+def test_it_loads_the_same_bits_inside_megatron_bridges_own_changes_to_adam(tmp_path, monkeypatch, name, said):
     bridge = unpacked(Wheel("megatron-bridge", "0.8.0", ("--ignore-requires-python",)), print)
-    parts = [f"BRIDGE = {str(bridge)!r}", benchmark.OBSERVER.read_text(), (HERE / "load_fix/bridge.py").read_text()]
-    (observer := tmp_path / "observer.py").write_text("\n".join(parts))
-    settings = Settings(megatron="0.21.0")
+    monkeypatch.setenv("MEGATRON_BRIDGE", str(bridge))
+    settings, observer = Settings(megatron="0.21.0"), HERE / "bridge.py"
     stock = Megatron(tmp_path / "stock", "cpu", settings, observer)
     fixed = Megatron(tmp_path / "fixed", "cpu", replace(settings, load_fix=True), observer)
     load = next(load for load in loads_of("0.21.0") if load.name == name)
-    _, outcome, before, after = benchmark.row_of(stock, fixed, *benchmark.cases_of(load, "bf16", stock))
+    _, outcome, before, after = row_of(stock, fixed, *cases_of(load, "bf16", stock))
     print(name, before, after)
     assert outcome == "the same bits"
     assert int(after.replace(",", "")) <= int(before.replace(",", ""))

@@ -1,0 +1,1 @@
+"""What measures the manual's figures. Run each from the repository's root, as `python -m benchmarks.NAME`."""

@@ -1,1 +1,0 @@
-"""The benchmark of reftrain.load_fix."""
