@@ -87,7 +87,7 @@ class Side:
             for attribute, value in list(vars(module).items()):
                 if attribute == "tex":
                     patches.enter_context(mock.patch.object(module, attribute, self.tex))
-                elif attribute in twinned and self.emulated:
+                elif self.emulated and (attribute in twinned or attribute.endswith("_kernel")):
                     patches.enter_context(mock.patch.object(module, attribute, _Twin(value)))
             yield module
 
@@ -186,16 +186,19 @@ def masked_softmax(side: Side) -> Results:
     return {"out": out.detach(), "gradient": gradient}
 
 
-def attention(side: Side, layout: str, mask: str, window: tuple[int, int], *, groups: int = 2) -> Results:
+def attention(
+    side: Side, layout: str, mask: str, window: tuple[int, int], *, groups: int = 2, queries: int = 128
+) -> Results:
     length, batch = 128, 2
     leading = (length, batch) if layout.startswith("sb") else (batch, length)
     if layout == "sbh3d":
         q, k, v = _random(*leading, 4, 3, 64).unbind(3)
     else:
         q, k, v = (_random(*leading, heads, 64) for heads in (4, groups, groups))
+    q = q[:queries]
     gradient = _random(*q.shape)
-    starts = torch.arange(0, (batch + 1) * length, length, dtype=torch.int32, device="cuda")
-    shared = (length, length, starts, starts, q, k, v)
+    samples = torch.arange(batch + 1, dtype=torch.int32, device="cuda")
+    shared = (queries, length, samples * queries, samples * length, q, k, v)
     options = {"attn_scale": 0.1, "qkv_layout": layout, "attn_mask_type": mask, "window_size": window}
     with side.module("transformer_engine.pytorch.cpp_extensions.fused_attn") as module:
         backend = module.FusedAttnBackend["F16_arbitrary_seqlen"]
@@ -285,6 +288,16 @@ def swiglu(side: Side, suffix: str) -> Results:
         return plain | {"weighted out": forward(x, weights), "weighted dx": dx, "dweights": dweights}
 
 
+def cross_entropy(side: Side) -> Results:
+    """Its kernels have no twins, and one computes in bf16."""
+    logits, labels = _random(8, 2, 200).requires_grad_(), torch.randint(200, (8, 2)).cuda()
+    with side.module("transformer_engine.pytorch.triton.cross_entropy"):
+        module = importlib.import_module("transformer_engine.pytorch.cross_entropy")
+        losses = module.parallel_cross_entropy(logits.clone(), labels)
+        (gradient,) = torch.autograd.grad(losses, logits, _random(8, 2, dtype=FP32))
+    return {"losses": losses.detach(), "gradient": gradient}
+
+
 def mxfp8(side: Side, *, values: bool) -> Results:
     """Hopper allocates MXFP8 tensors as Blackwell does, and leaves them unwritten."""
     if values and torch.cuda.get_device_capability()[0] < 10:
@@ -350,6 +363,10 @@ CASES = {
     "attention-window": _attention_case("sbhd_sbhd_sbhd", "causal", (20, 0)),
     "attention-unmasked-batch-first": _attention_case("bshd_bshd_bshd", "no_mask", (-1, -1), groups=4),
     "attention-packed": _attention_case("sbh3d", "causal", (-1, 0)),
+    "attention-fewer-queries": _attention_case("sbhd_sbhd_sbhd", "no_mask", (-1, -1), queries=64),
+    "attention-last-queries": _attention_case("sbhd_sbhd_sbhd", "causal_bottom_right", (-1, 0), queries=64),
+    # After every other Triton kernel, because the interpreter takes the compiler's place for good.
+    "interpreted-cross-entropy": _case(cross_entropy),
     # Last, because a kernel that a GPU lacks may spoil its context.
     "mxfp8-allocation": _case(mxfp8, values=False),
     "mxfp8-bytes": _case(mxfp8, values=True),

@@ -25,6 +25,7 @@ from reftrain.emulator.kernels import (
 )
 from reftrain.emulator.refusal import refuse, refusing
 from reftrain.emulator.tensors import monkeypatch
+from reftrain.probe.hooks import after_import
 
 
 def _checking_signature(name: str, stand_in: Callable[..., Any]) -> Callable[..., Any]:
@@ -121,6 +122,8 @@ def install() -> None:
         _add_what_only_traces_have()
     else:
         _add_module("transformer_engine_torch", TRANSFORMER_ENGINE)
+        backends = "transformer_engine.pytorch.attention.dot_product_attention.backends"
+        after_import(backends, attention.allow_context_parallelism_in_fp32)
     _add_module("fused_weight_gradient_mlp_cuda", APEX_WEIGHT_GRADIENT)
     # Only an export needs it, and it would import ONNX.
     _add_module("transformer_engine.pytorch.onnx_extensions", {})

@@ -1,8 +1,10 @@
-"""Attention: cuDNN's fused kernels in bf16 and fp16 for sequences of one length, and the two other kinds."""
+"""Attention: cuDNN's fused kernels for whole sequences, and the two other kinds."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -54,6 +56,8 @@ class _Attention(NamedTuple):
     dropout: float
     # How far back and ahead a query sees, or -1 for no limit.
     window: tuple[int, int]
+    # Whether the last query faces the last key. Otherwise the first faces the first.
+    aligned_at_end: bool
 
     def by_head(self, tensor: Tensor) -> Tensor:
         """A view as [batch, heads, sequence, width]."""
@@ -62,8 +66,9 @@ class _Attention(NamedTuple):
     def operands(self) -> list[Tensor]:
         """q, k and v by head, with each group's k and v repeated for its heads."""
         tensors = [self.by_head(tensor).double() for tensor in (self.q, self.k, self.v)]
-        batch, heads, length, _ = tensors[0].shape
-        for starts in self.cu_seqlens:
+        batch, heads = tensors[0].shape[:2]
+        for starts, tensor in zip(self.cu_seqlens, tensors, strict=False):
+            length = tensor.shape[2]
             whole = starts.tolist() == list(range(0, (batch + 1) * length, length))
             refuse_unless(whole, "attention over sequences of different lengths")
         return [tensor.repeat_interleave(heads // tensor.shape[1], 1) for tensor in tensors]
@@ -71,10 +76,12 @@ class _Attention(NamedTuple):
     def scores(self, q: Tensor, k: Tensor) -> Tensor:
         back, ahead = self.window
         visible = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool)
+        diagonal = k.shape[2] - q.shape[2] if self.aligned_at_end else 0
         if back >= 0:
-            visible.triu_(-back)
+            visible.triu_(diagonal - back)
         if ahead >= 0:
-            visible.tril_(ahead)
+            visible.tril_(diagonal + ahead)
+        refuse_unless(visible.any(1).all(), "attention in which a query sees no key")
         return (q @ k.mT * self.scale).masked_fill_(~visible, -math.inf)
 
     def dropout_factors(self, like: Tensor, random_state: Tensor) -> Tensor | float:
@@ -100,24 +107,23 @@ def _read(arguments: Arguments, *, is_training: bool) -> _Attention:
             name not in arguments or arguments[name].name == f"NVTE_{order}HD", f"attention with another {name}"
         )
     arguments.require_off("s_quantizer", "cuda_graph")
-    for name in ("cu_seqlens_q_padded", "cu_seqlens_kv_padded"):
-        require_for_values(arguments[name] is None, f"{arguments.function} with {name}")
     # These are for FP8 attention or packed sequences.
-    arguments.ignore("qkv_scale_format", "do_scale_format", "set_zero")
+    arguments.ignore("qkv_scale_format", "do_scale_format", "set_zero", "cu_seqlens_q_padded", "cu_seqlens_kv_padded")
 
     q, k, v = arguments["q"], arguments["k"], arguments["v"]
     dtypes = {q.dtype, k.dtype, v.dtype, arguments["fake_dtype"]}
-    refuse_unless(dtypes in ({torch.bfloat16}, {torch.float16}), f"fused attention in {dtypes}")
+    refuse_unless(dtypes in ({torch.bfloat16}, {torch.float16}, {torch.float32}), f"fused attention in {dtypes}")
     sequence_axis = order.index("S")
-    lengths = {q.shape[sequence_axis], k.shape[sequence_axis], arguments["max_seqlen_q"], arguments["max_seqlen_kv"]}
-    require_for_values(len(lengths) == 1, "attention with more or fewer keys than queries")
-    arguments.ignore("bottom_right_diagonal")  # in a square, both diagonals are the same
+    lengths = (q.shape[sequence_axis], k.shape[sequence_axis])
+    stated = (arguments["max_seqlen_q"], arguments["max_seqlen_kv"])
+    require_for_values(lengths == stated, f"attention over {lengths} queries and keys, which are said to be {stated}")
+    aligned_at_end = arguments.get("bottom_right_diagonal", "BOTTOM_RIGHT" in mask)
 
     back, ahead = arguments["window"]
     window = (back, ahead if mask == "NVTE_NO_MASK" else 0)
     cu_seqlens = (arguments["cu_seqlens_q"], arguments["cu_seqlens_kv"])
     dropout = arguments["dropout"] * is_training
-    return _Attention(q, k, v, cu_seqlens, order == "BS", arguments["scale"], dropout, window)
+    return _Attention(q, k, v, cu_seqlens, order == "BS", arguments["scale"], dropout, window, aligned_at_end)
 
 
 @kernel
@@ -212,6 +218,30 @@ def get_fused_attn_backend(*question: Any) -> Any:
     dtype = question[0].qkv_dtype if in_one_object else question[1]
     backend = backends.NVTE_No_Backend if dtype.name == "kFloat32" else backends.NVTE_F16_arbitrary_seqlen
     return (backend, "") if in_one_object else backend
+
+
+class _TorchAdmittingFp32:
+    """FusedAttention asserts that its inputs are in torch.float16 or torch.bfloat16."""
+
+    float16 = torch.float32
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+
+def allow_context_parallelism_in_fp32(backends: Any) -> None:
+    """It needs a fused kernel, and no GPU has one for fp32. But only fp32 tells a small fault from rounding."""
+    choose, attend = backends.dpa_utils.get_attention_backend, backends.FusedAttention.forward
+
+    def get_attention_backend(question: Any) -> Any:
+        needs_ours = question.context_parallel and question.qkv_dtype == torch.float32
+        return choose(replace(question, qkv_dtype=torch.bfloat16) if needs_ours else question)
+
+    def forward(module: Any, query: Tensor, *args: Any, **kwargs: Any) -> Any:
+        with mock.patch.object(backends, "torch", _TorchAdmittingFp32() if query.dtype == torch.float32 else torch):
+            return attend(module, query, *args, **kwargs)
+
+    backends.dpa_utils.get_attention_backend, backends.FusedAttention.forward = get_attention_backend, forward
 
 
 # FlashAttention 2, for traces only. Tensors are [batch, sequence, heads, width].

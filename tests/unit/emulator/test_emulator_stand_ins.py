@@ -154,13 +154,13 @@ def test_rope_is_a_complex_rotation(interleaved):
 
 def attend(q, k, v, dy, mask="NVTE_CAUSAL_MASK", window=(-1, 0), dropout=0.0):
     """With the arguments of Transformer Engine 2.8."""
-    length, batch = q.shape[:2]
+    lengths, batch = (len(q), len(k)), q.shape[1]
     names = ("NVTE_SBHD_SBHD_SBHD", "NVTE_NO_BIAS", mask, "NVTE_VANILLA_SOFTMAX")
     settings = (0.3, dropout, True, *(SimpleNamespace(name=name) for name in names), window)
-    tensors = (*[torch.arange(batch + 1) * length] * 2, q, k, v)
-    out, *saved = tex.fused_attn_fwd(length, length, True, *settings, *tensors, q.dtype, *[None] * 9, 16)
-    rest = (out, dy, q.dtype, DType.kFloat16, saved, *[None] * 5)
-    return out, *tex.fused_attn_bwd(length, length, *settings, True, *tensors, *rest)[:3]
+    tensors = (*(torch.arange(batch + 1) * length for length in lengths), q, k, v)
+    out, *saved = tex.fused_attn_fwd(*lengths, True, *settings, *tensors, q.dtype, *[None] * 9, 16)
+    rest = (out, dy, q.dtype, DType.kFloat16 if q.dtype == torch.half else DType.kFloat32, saved, *[None] * 5)
+    return out, *tex.fused_attn_bwd(*lengths, *settings, True, *tensors, *rest)[:3]
 
 
 @pytest.mark.parametrize(("mask", "window"), [("CAUSAL", (-1, 0)), ("CAUSAL", (2, 0)), ("NO", (-1, -1))])
@@ -174,6 +174,13 @@ def test_attention(mask, window):
     expected = (out, *torch.autograd.grad(out, inputs, dy.float()))
     found = attend(q, k, v, dy, f"NVTE_{mask}_MASK", window)
     assert_close(found, expected, check_dtype=False, atol=3e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize(("mask", "queries"), [("CAUSAL", slice(4)), ("CAUSAL_BOTTOM_RIGHT", slice(5, 9))])
+def test_some_queries_attend_in_fp32_as_they_do_among_all(mask, queries):
+    q, k, v, dy = (torch.randn(9, 2, 4, width) for width in (8, 8, 4, 4))
+    out, dq, _, _ = attend(q, k, v, dy)
+    assert_close(attend(q[queries], k, v, dy[queries], f"NVTE_{mask}_MASK")[:2], (out[queries], dq[queries]))
 
 
 def test_attention_drops_the_same_weights_in_both_passes():
