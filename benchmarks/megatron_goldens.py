@@ -19,8 +19,7 @@ from reftrain.config.launch_files.command import Launch
 from reftrain.errors import InputError
 from reftrain.record.model import mib
 from reftrain.subjects.megatron.estimate.formulas import predict_stage
-from reftrain.subjects.megatron.estimate.memory_flags import memory_flags
-from reftrain.subjects.megatron.estimate.spec import resolve_megatron
+from reftrain.subjects.megatron.estimate.spec import memory_flags, resolve_megatron
 from reftrain.subjects.megatron.releases.known import Release, release_of
 
 RANKS = 8

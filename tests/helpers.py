@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from reftrain.config.flags import Flags
-from reftrain.config.resolve import resolve
+from reftrain.config.resolve import resolve, trainer_flags
 from reftrain.subjects.megatron.job.launch import read_launch
 from reftrain.subjects.reference.job import read_job
 from reftrain.subjects.scenarios import SCENARIO
@@ -42,7 +41,7 @@ def job_of(flags, environment=None):
 
 def scenario_spec(flags=""):
     """Of any size: it does not start ranks, so their limit does not apply."""
-    given = Flags(read_launch(SCENARIO, {}).flags, ["--mock-data", *flags.split()])
+    given = trainer_flags(read_launch(SCENARIO, {}).flags, ["--mock-data", *flags.split()])
     return resolve(given, given.get("ranks", 1))
 
 

@@ -17,7 +17,7 @@ def measure(arguments: Sequence[str], steps: int, folder: Path) -> dict[str, Any
     megatron = fetch(RELEASE)
     job = job_of(arguments, megatron)
     schedule = ["--train-iters", str(WARM_UP + steps), "--lr", "3.9e-7"]  # where the job's warm-up starts
-    flags = Flags(job.words, [*without("save"), *schedule], refusal=None).words()
+    flags = Flags(job.words, [*without("save"), *schedule]).words()
     (phases,) = run_plainly(megatron, job, flags, folder / "megatron")
     timed = [phase for phase in phases if phase["name"] == "step"][WARM_UP:]
     return {

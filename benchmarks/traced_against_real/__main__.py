@@ -42,7 +42,7 @@ def measure(name: str, checkout: str) -> dict[str, list[Phases]]:
         loading = [*without("save"), "--load", checkpoints, *(["--finetune"] if job.fine_tunes else [])]
         try:
             for start, more in {"scratch": ["--save", checkpoints], "resumed": loading}.items():
-                flags = Flags(job.words, [*more, "--exit-interval", str(STEPS)], refusal=None).words()
+                flags = Flags(job.words, [*more, "--exit-interval", str(STEPS)]).words()
                 runs[start] = run_plainly(megatron, job, flags, Path(folder, start))
         except RunError as error:
             print(f"{name} broke: {error}", flush=True)

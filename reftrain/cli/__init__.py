@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from reftrain import __version__
-from reftrain.config import catalog
 from reftrain.config.arms import FOUR_ARMS
+from reftrain.config.catalog import Tag, has, tagged
 from reftrain.errors import InputError, ReftrainError, RunError, reporting_a_full_disk
 from reftrain.runner.platforms import refuse_windows
 from reftrain.runner.settings import TIERS, add_options
@@ -33,16 +33,19 @@ With --save, SIGTERM saves after the current step and stops.
 
 
 def _train_help() -> str:
+    from reftrain.config.resolve import KINDS
+
     def listing(title: str, names: Sequence[str]) -> str:
         flags = " ".join(f"--{name}" for name in sorted(names))
         lines = textwrap.wrap(flags, 104, break_on_hyphens=False)
         return "\n".join([f"{title}:", *(f"  {line}" for line in lines)])
 
+    implemented = Tag.HONOURED | Tag.REQUIRED | Tag.NEUTRAL
     sections = {
-        "Honoured": list(catalog.SETTINGS),
-        "Required in a launch file": list(catalog.ARCHITECTURE),
-        "Accepted only with the value that reftrain implements": list(catalog.NEUTRAL),
-        "Accepted, and listed as having no effect": [name for names in catalog.NO_EFFECT.values() for name in names],
+        "Honoured": tagged(Tag.HONOURED),
+        "Required in a launch file": tagged(Tag.REQUIRED),
+        "Accepted only with the value that reftrain implements": tagged(Tag.NEUTRAL),
+        "Accepted, and listed as having no effect": [name for name in KINDS if not has(name, implemented)],
     }
     return "\n".join([_TRAIN_HELP, *(listing(*section) + "\n" for section in sections.items())]) + (
         "\nAny other flag is refused by name."

@@ -139,7 +139,7 @@ class Flags:
         launch: Sequence[str],
         command_line: Sequence[str],
         kinds: Mapping[str, catalog.Kind] = catalog.KINDS,
-        refusal: str | None = "not supported",
+        refusal: str | None = None,
     ) -> None:
         self._kinds, self._refusal = kinds, refusal
         self._given: dict[str, Given] = {}
@@ -191,6 +191,11 @@ class Flags:
         self._read.add(name)
         return self.check(name, default)
 
+    def value(self, name: str) -> Any:
+        """The flag's value, or else Megatron's default."""
+        default = catalog.row_of(name).default
+        return self.get(name, default and catalog.KINDS[name].parse(default))
+
     def check(self, name: str, default: Any = None) -> Any:
         """Parse a flag's value, without counting the flag as honoured."""
         kind = self._kinds[name]
@@ -222,6 +227,10 @@ class Flags:
     def names(self) -> list[str]:
         return list(self._given)
 
+    def tagged(self, tags: catalog.Tag) -> list[str]:
+        """The names of those that have any of these tags."""
+        return catalog.tagged(tags, self._given)
+
     def doubts(self) -> dict[str, str]:
         """Why each flag cannot be known without running the script, for those that cannot."""
         reasons = {name: flag.doubt or unknown.why("".join(flag.values)) for name, flag in self._given.items()}
@@ -243,13 +252,13 @@ class Flags:
         kept = (flag for name, flag in self._inherited.items() if self._given.get(name) is flag)
         return [flag for flag in kept if flag.name in self._read]
 
-    def without_effect(self, *, inherited_too: bool) -> dict[str, list[str]]:
+    def without_effect(self, reasons: Mapping[catalog.Tag, str], *, inherited_too: bool) -> dict[str, list[str]]:
         """The names of the flags that nobody read, by reason."""
         by_reason = {"replaced on the command line": list(self._replaced) if inherited_too else []}
         for name, flag in self._given.items():
             if name not in self._read and (inherited_too or self._inherited.get(name) is not flag):
-                reasons = (reason for reason, names in catalog.NO_EFFECT.items() if name in names)
-                by_reason.setdefault(next(reasons, "not used with these settings"), []).append(name)
+                fitting = (reason for tag, reason in reasons.items() if catalog.has(name, tag))
+                by_reason.setdefault(next(fitting, "not used with these settings"), []).append(name)
         return {reason: names for reason, names in by_reason.items() if names}
 
     def _suggestion(self, name: str) -> str:

@@ -1,12 +1,14 @@
-"""Flags to a spec, with Megatron 0.14's defaults and rules.
+"""The flags that the reference trainer takes, and the spec that they give, by Megatron 0.14's rules.
 
 Each flag is read only where it matters, because reading is what marks a flag as honoured.
 """
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from reftrain.config import catalog
+from reftrain.config.catalog import Kind, Tag, choice, number, only, tagged
 from reftrain.config.flags import Flags
 from reftrain.config.spec import (
     BLOCK,
@@ -25,12 +27,56 @@ from reftrain.config.tokenizer import load_tokenizer
 from reftrain.errors import InputError
 from reftrain.files import read_json_object
 
+# Why a flag has no effect. The first that fits is given.
+NO_EFFECT = {
+    Tag.HONOURED: "not used with these settings",
+    Tag.KERNELS: "reftrain chooses its own kernels",
+    Tag.UNUSED: "for parallelism, attention or FP8 recipes that this run does not use",
+    Tag.RANDOM_STATE: "training draws no random numbers",
+    Tag.SAFEGUARD: "a non-finite loss or gradient always stops the run, and SIGTERM always saves and exits",
+    Tag.HOST: "reftrain manages its own processes, loading and checkpoint files",
+    Tag.MONITORING: "reftrain does not log or profile this",
+}
+
+
+def _turned_off(name: str) -> Kind:
+    row = catalog.row_of(name)
+    if row.kind is catalog.SWITCH:
+        return row.kind
+    return choice(row.default) if row.default and row.kind is catalog.TEXT else only(float(row.default or 0))
+
+
+# Any other flag is refused by name, and so is a value that is not implemented.
+KINDS = {
+    **{name: catalog.KINDS[name] for tag in (Tag.REQUIRED, *NO_EFFECT) for name in tagged(tag)},
+    **{name: _turned_off(name) for name in tagged(Tag.NEUTRAL)},
+    "expert-tensor-parallel-size": only(1),
+    "attention-dropout": only(0),
+    "hidden-dropout": only(0),
+    "normalization": choice("RMSNorm"),
+    "position-embedding-type": choice("rope"),
+    "seed": number("a whole number from 0 to 2^32 - 1", int, lambda value: 0 <= value < 2**32),
+    "rotary-percent": number("a number above 0, at most 1", float, lambda value: 0 < value <= 1),
+    "moe-aux-loss-coeff": catalog.AMOUNT,
+    "moe-router-score-function": choice("softmax", "sigmoid"),
+    "moe-router-load-balancing-type": choice("aux_loss", "seq_aux_loss", "none"),
+    "moe-router-dtype": choice("fp32"),
+    "lr-decay-style": choice("constant", "linear", "cosine", "inverse-square-root"),
+    "fp8-recipe": choice("mxfp8"),
+    "mxfp8-backend": choice("auto", "torch", "triton", "te"),
+    "device": choice("auto", "cpu", "cuda"),
+}
+
+
+def trainer_flags(launch: Sequence[str], command_line: Sequence[str] = ()) -> Flags:
+    return Flags(launch, command_line, KINDS, refusal="not supported")
+
 
 def resolve(flags: Flags, ranks: int) -> Spec:
-    for name in catalog.NEUTRAL:
+    for name in tagged(Tag.NEUTRAL):
         flags.get(name)
-    missing = [name for name in catalog.ARCHITECTURE if flags.get(name) is None]
-    needed = (f"--{name} {catalog.KINDS[name].expected}".removesuffix(" no value") for name in missing)
+    missing = [name for name in tagged(Tag.REQUIRED) if flags.get(name) is None]
+    needed = (f"--{name} {KINDS[name].expected}".removesuffix(" no value") for name in missing)
     require(not missing, f"Megatron's default is not supported for these, so give: {' '.join(needed)}")
 
     data = _data(flags, ranks)
@@ -43,17 +89,17 @@ def resolve(flags: Flags, ranks: int) -> Spec:
         precision=precision,
         parallel=_parallel(flags, ranks, model),
         optimizer=OptimizerSpec(
-            beta1=flags.get("adam-beta1", 0.9),
-            beta2=flags.get("adam-beta2", 0.999),
-            eps=flags.get("adam-eps", 1e-8),
-            weight_decay=flags.get("weight-decay", 0.01),
-            clip=flags.get("clip-grad", 1.0),
+            beta1=flags.value("adam-beta1"),
+            beta2=flags.value("adam-beta2"),
+            eps=flags.value("adam-eps"),
+            weight_decay=flags.value("weight-decay"),
+            clip=flags.value("clip-grad"),
         ),
         schedule=_schedule(flags, data),
         data=data,
         checkpoint=_checkpoint(flags),
         log=_log(flags),
-        seed=flags.get("seed", 1234),
+        seed=flags.value("seed"),
         exit_interval=flags.get("exit-interval"),
         deterministic=flags.on("deterministic-mode"),
         device=flags.get("device", "auto"),
@@ -78,12 +124,12 @@ def _needs(flags: Flags, name: str, other: str) -> bool:
 
 def _model(flags: Flags, tokens: int) -> ModelSpec:
     hidden, heads = flags.need("hidden-size"), flags.need("num-attention-heads")
-    kv_groups = flags.get("num-query-groups", 1) if flags.on("group-query-attention") else heads
+    kv_groups = flags.value("num-query-groups") if flags.on("group-query-attention") else heads
     require_multiple("--num-attention-heads", heads, "--num-query-groups", kv_groups)
     if not (head_dim := flags.get("kv-channels")):
         require_multiple("--hidden-size", hidden, "--num-attention-heads", heads)
         head_dim = hidden // heads
-    rope_dim = int(head_dim * flags.get("rotary-percent", 1.0))
+    rope_dim = int(head_dim * flags.value("rotary-percent"))
     require(
         rope_dim > 0 and rope_dim % 2 == 0,
         f"RoPE turns pairs, so --kv-channels x --rotary-percent ({rope_dim}) must be even and above 0",
@@ -98,18 +144,18 @@ def _model(flags: Flags, tokens: int) -> ModelSpec:
         kv_groups=kv_groups,
         head_dim=head_dim,
         ffn=ffn,
-        vocab=tokens + -tokens % flags.get("make-vocab-size-divisible-by", 128),
+        vocab=tokens + -tokens % flags.value("make-vocab-size-divisible-by"),
         qk_norm=flags.on("qk-layernorm"),
-        norm_eps=flags.get("norm-epsilon", 1e-5),
-        rope_base=flags.get("rotary-base", 10000.0),
+        norm_eps=flags.value("norm-epsilon"),
+        rope_base=flags.value("rotary-base"),
         rope_dim=rope_dim,
-        init_std=flags.get("init-method-std", 0.02),
+        init_std=flags.value("init-method-std"),
         moe=moe,
     )
 
 
 def _moe(flags: Flags) -> MoESpec:
-    experts, topk = flags.need("num-experts"), flags.get("moe-router-topk", 2)
+    experts, topk = flags.need("num-experts"), flags.value("moe-router-topk")
     require(topk <= experts, f"--moe-router-topk ({topk}) exceeds --num-experts ({experts})")
     groups = 1
     if group_topk := flags.get("moe-router-group-topk"):
@@ -125,7 +171,7 @@ def _moe(flags: Flags) -> MoESpec:
             f"--moe-router-topk ({topk}) exceeds the {group_topk * experts // groups} experts "
             "in --moe-router-group-topk groups",
         )
-    score = flags.get("moe-router-score-function", "softmax")
+    score = flags.value("moe-router-score-function")
     pre_softmax = score == "softmax" and flags.on("moe-router-pre-softmax")
     require(
         topk > 1 or score == "sigmoid" or pre_softmax,
@@ -136,7 +182,7 @@ def _moe(flags: Flags) -> MoESpec:
         score == "sigmoid" or not biased,
         "--moe-router-enable-expert-bias needs --moe-router-score-function sigmoid",
     )
-    balance = flags.get("moe-router-load-balancing-type", "aux_loss")
+    balance = flags.value("moe-router-load-balancing-type")
     coeff = 0.0 if balance == "none" else flags.get("moe-aux-loss-coeff", 0.0)
     return MoESpec(
         experts=experts,
@@ -146,7 +192,7 @@ def _moe(flags: Flags) -> MoESpec:
         groups=groups,
         group_topk=group_topk or 1,
         scaling=flags.get("moe-router-topk-scaling-factor", 1.0),
-        bias_rate=flags.get("moe-router-bias-update-rate", 1e-3) if biased else None,
+        bias_rate=flags.value("moe-router-bias-update-rate") if biased else None,
         balance=balance if coeff else "none",
         balance_coeff=coeff,
         fp32_router=flags.on("moe-router-dtype"),
@@ -185,7 +231,7 @@ def _check_blocks(model: ModelSpec, data: DataSpec) -> None:
 
 
 def _parallel(flags: Flags, ranks: int, model: ModelSpec) -> ParallelSpec:
-    expert_parallel = flags.get("expert-model-parallel-size", 1)
+    expert_parallel = flags.value("expert-model-parallel-size")
     require_multiple("--ranks", ranks, "--expert-model-parallel-size", expert_parallel)
     if model.moe:
         require_multiple("--num-experts", model.moe.experts, "--expert-model-parallel-size", expert_parallel)
@@ -197,7 +243,7 @@ def _parallel(flags: Flags, ranks: int, model: ModelSpec) -> ParallelSpec:
         bucket_elements=flags.get("ddp-bucket-size", max(40, ranks) * 1_000_000),
         overlap_reduce=flags.on("overlap-grad-reduce"),
         overlap_gather=_needs(flags, "overlap-param-gather", "overlap-grad-reduce"),
-        timeout_minutes=flags.get("distributed-timeout-minutes", 10),
+        timeout_minutes=flags.value("distributed-timeout-minutes"),
     )
 
 
@@ -217,7 +263,7 @@ def _data(flags: Flags, ranks: int) -> DataSpec:
         raise InputError("--train-iters or --train-samples is required")
     require(train_samples >= global_batch, f"--train-samples ({train_samples}) is less than one global batch")
     path = None if flags.on("mock-data") else _data_path(flags.need("data-path", "or give --mock-data"))
-    eval_iters = flags.get("eval-iters", 100)
+    eval_iters = flags.value("eval-iters")
     return DataSpec(
         path=path,
         tokens=vocabulary(flags),
@@ -226,7 +272,7 @@ def _data(flags: Flags, ranks: int) -> DataSpec:
         micro_batch=micro_batch,
         global_batch=global_batch,
         train_samples=train_samples,
-        eval_interval=flags.get("eval-interval", 1000) if eval_iters else 1000,
+        eval_interval=flags.value("eval-interval") if eval_iters else 1000,
         eval_iters=eval_iters,
     )
 
@@ -272,7 +318,7 @@ def _schedule(flags: Flags, data: DataSpec) -> ScheduleSpec:
     )
     lr, min_lr, warmup_init = flags.need("lr"), flags.get("min-lr", 0.0), flags.get("lr-warmup-init", 0.0)
     require(max(min_lr, warmup_init) <= lr, f"--min-lr and --lr-warmup-init must not exceed --lr ({lr:g})")
-    return ScheduleSpec(lr, min_lr, warmup_init, warmup, decay, flags.get("lr-decay-style", "linear"))
+    return ScheduleSpec(lr, min_lr, warmup_init, warmup, decay, flags.value("lr-decay-style"))
 
 
 def _checkpoint(flags: Flags) -> CheckpointSpec:
@@ -296,10 +342,10 @@ def _log(flags: Flags) -> LogSpec:
     history = flags.on("record-memory-history")
     extras = ("timers", "memory", "world-size", "validation-ppl") if folder else ()
     return LogSpec(
-        interval=flags.get("log-interval", 100),
+        interval=flags.value("log-interval"),
         throughput=flags.on("log-throughput"),
         tensorboard=folder,
-        tensorboard_interval=flags.get("tensorboard-log-interval", 1) if folder else 1,
+        tensorboard_interval=flags.value("tensorboard-log-interval") if folder else 1,
         tensorboard_extras=tuple(name for name in extras if flags.on(f"log-{name}-to-tensorboard")),
         memory_snapshot=flags.get("memory-snapshot-path", "snapshot.pickle") if history else None,
     )

@@ -7,9 +7,9 @@ from rich.console import Console
 from rich.progress import track
 
 from reftrain.config.arms import FOUR_ARMS
-from reftrain.config.flags import Flags, left_out
+from reftrain.config.flags import left_out
 from reftrain.config.launch_files.command import Launch
-from reftrain.config.resolve import resolve
+from reftrain.config.resolve import resolve, trainer_flags
 from reftrain.config.spec import Spec
 from reftrain.record.explanation import NO_FP8, NOT_SHARDED, Explanation, Footprint
 from reftrain.record.model import Record, in_mib
@@ -23,12 +23,12 @@ _NATIVE = "MXFP8 products are native: the peak includes Transformer Engine's wor
 
 
 def explain_reference(launch: Launch, arguments: Sequence[str], *, replayed: bool) -> Explanation:
-    given, notes = Flags(launch.flags, arguments), left_out(arguments) + launch.notes
+    given, notes = trainer_flags(launch.flags, arguments), left_out(arguments) + launch.notes
     ranks, overrides = ranks_of(given, launch), _NO_FILES.split()
     if given.get("global-batch-size", 0) % (step := ranks * given.need("micro-batch-size")):
         overrides += ["--global-batch-size", str(step)]
         notes.append(f"--global-batch-size does not divide among {ranks:,} ranks, so each gets one microbatch.")
-    spec = resolve(Flags(launch.flags, [*arguments, *overrides]), ranks)
+    spec = resolve(trainer_flags(launch.flags, [*arguments, *overrides]), ranks)
     can_gather, rank = given.on("use-distributed-optimizer"), ledger.fullest_rank(spec)
     specs = {name: (with_gather(spec, arm.gathers and can_gather), arm.resumed) for name, arm in FOUR_ARMS.items()}
     distinct = list(dict.fromkeys(specs.values()))

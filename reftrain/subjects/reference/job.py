@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from reftrain.config import catalog, unknown
-from reftrain.config.flags import Flags
+from reftrain.config import unknown
 from reftrain.config.launch_files.command import Launch
-from reftrain.config.resolve import resolve
+from reftrain.config.resolve import NO_EFFECT, resolve, trainer_flags
 from reftrain.config.spec import Spec
 from reftrain.errors import InputError
 from reftrain.subjects.megatron.job.launch import read_launch, split_arguments
@@ -16,6 +15,15 @@ from reftrain.subjects.megatron.job.launch import read_launch, split_arguments
 # torchrun sets these for each rank, and every rank must read the script alike.
 _PER_RANK = {"RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "WORLD_SIZE"}
 _MOST_LOCAL_RANKS = 128
+# Stands in for a launch file. It holds only what Megatron has no usable default for.
+BUILT_IN = """
+    --num-layers 2 --hidden-size 64 --num-attention-heads 4 --num-experts 8 --seq-length 64
+    --micro-batch-size 2 --train-iters 100 --lr 3e-3 --eval-iters 2 --log-interval 10
+    --mock-data --split 90,5,5 --tokenizer-type NullTokenizer --vocab-size 255
+    --fp8-recipe mxfp8 --use-distributed-optimizer
+    --swiglu --disable-bias-linear --untie-embeddings-and-output-weights --normalization RMSNorm
+    --position-embedding-type rope --attention-dropout 0 --hidden-dropout 0
+"""
 
 
 @dataclass(frozen=True)
@@ -42,8 +50,8 @@ def read_job(arguments: Sequence[str], environment: Mapping[str, str] = os.envir
         shared = {name: value for name, value in environment.items() if not (torchrun and name in _PER_RANK)}
         launch = read_launch(Path(positional[0]), shared, positional[1:])
     else:
-        launch = Launch([], catalog.BUILT_IN.split(), [])
-    flags = Flags(launch.flags, command_line)
+        launch = Launch([], BUILT_IN.split(), [])
+    flags = trainer_flags(launch.flags, command_line)
 
     ranks = flags.get("ranks")
     if torchrun:
@@ -51,7 +59,7 @@ def read_job(arguments: Sequence[str], environment: Mapping[str, str] = os.envir
         if ranks not in (None, world):
             raise InputError(f"--ranks {ranks} disagrees with the {world} ranks that torchrun started")
         ranks = world
-    count = ranks or launch.count("nproc-per-node") or flags.get("expert-model-parallel-size", 1)
+    count = ranks or launch.count("nproc-per-node") or flags.value("expert-model-parallel-size")
     if count > _MOST_LOCAL_RANKS and not torchrun:
         raise InputError(
             f"{count:,} ranks are above the {_MOST_LOCAL_RANKS} that reftrain starts on one machine: "
@@ -71,6 +79,6 @@ def read_job(arguments: Sequence[str], environment: Mapping[str, str] = os.envir
     for word in launch.flags:
         if word and unknown.as_shell_sees(word) == "" and unknown.why(word):
             notes.append(f"read as empty: {unknown.why(word)}")
-    for reason, names in flags.without_effect(inherited_too=has_file).items():
+    for reason, names in flags.without_effect(NO_EFFECT, inherited_too=has_file).items():
         notes.append(f"no effect ({reason}): {' '.join(f'--{name}' for name in names)}")
     return Job(spec, Path(record) if record else None, notes)

@@ -11,7 +11,9 @@ from reftrain.checks.cases import Case
 from reftrain.checks.oracle import too_large_for_oracle
 from reftrain.checks.plan import Check
 from reftrain.config.arms import GATHER, OVERLAP
+from reftrain.config.catalog import Tag, tagged
 from reftrain.config.flags import without
+from reftrain.config.resolve import KINDS
 from reftrain.config.spec import Spec
 from reftrain.errors import InputError
 from reftrain.runner.leases import visible_gpus
@@ -37,10 +39,7 @@ def layout(ranks: int, expert_parallel: int, microbatches: int = 2) -> list[str]
 
 # Whatever the script and the user say of these, the suite decides. So none of their folders is ever touched.
 _OURS_TO_DECIDE = without(
-    *GATHER["reuse"],
-    *OVERLAP,
-    *("save", "load", "tensorboard-dir", "memory-snapshot-path", "record", "async-save", "save-interval"),
-    *("ckpt-step", "finetune", "no-load-optim", "exit-interval", "device"),
+    *GATHER["reuse"], *OVERLAP, *tagged(Tag.SIDE_EFFECTS, KINDS), "record", "exit-interval", "device"
 )
 _ALWAYS = "--deterministic-mode --use-distributed-optimizer --log-interval 1 --eval-iters 1 --split 3,1,0"
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reftrain.cli.compare import compare
-from reftrain.config import catalog
+from reftrain.config.resolve import KINDS
 from reftrain.config.tokenizer import BYTES
 from reftrain.errors import InputError
 from reftrain.subjects.choice import read_run
@@ -89,9 +89,9 @@ VALUES = st.sampled_from(["0", "1", "2", "3", "32", "0.5", "-1", "1e30", str(2**
 
 
 @seeded(100)
-@given(st.lists(st.tuples(st.sampled_from(sorted(catalog.KINDS)), VALUES), min_size=1, max_size=3))
+@given(st.lists(st.tuples(st.sampled_from(sorted(KINDS)), VALUES), min_size=1, max_size=3))
 def test_flags(flags):
-    words = [f"--{name}={value}" if catalog.KINDS[name].most_values else f"--{name}" for name, value in flags]
+    words = [f"--{name}={value}" if KINDS[name].most_values else f"--{name}" for name, value in flags]
     try_launch(SCENARIO, ["--mock-data", "--bf16", *words])
 
 

@@ -6,11 +6,11 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from reftrain.config.catalog import BUILT_IN
 from reftrain.config.launch_files import shell_words
 from reftrain.errors import RunError
 from reftrain.subjects.megatron.job.launch import read_launch
 from reftrain.subjects.reference import capacity, start
+from reftrain.subjects.reference.job import BUILT_IN
 from reftrain.subjects.reference.start import train
 from reftrain.trainer.data import build
 from reftrain.trainer.data.samples import Samples, check_parts, split_corpus

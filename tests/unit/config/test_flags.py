@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from reftrain.config import catalog
+from reftrain.config.catalog import Tag, tagged
+from reftrain.config.resolve import KINDS
 from reftrain.errors import InputError
 from reftrain.subjects.scenarios import SCENARIO
 from tests.helpers import job_of, scenario_spec
@@ -62,7 +63,7 @@ def test_refused_by_name_before_any_rank_starts(refusal, monkeypatch, flags, nam
 
 def example(name):
     """A valid use of a flag that is unlike the default."""
-    kind = catalog.KINDS[name]
+    kind = KINDS[name]
     if not kind.most_values:
         return []
     special = {"split": "7,2,1", "rotary-percent": "0.5", "lr-warmup-init": "1e-5", "min-lr": "1e-5"}
@@ -78,7 +79,7 @@ def example(name):
 
 
 @pytest.mark.parametrize("context", ["", f"{FP8} --save s --load l --tensorboard-dir t --overlap-grad-reduce"])
-@pytest.mark.parametrize("name", sorted(catalog.KINDS.keys() - catalog.NEUTRAL.keys() - catalog.ARCHITECTURE.keys()))
+@pytest.mark.parametrize("name", sorted(KINDS.keys() - tagged(Tag.NEUTRAL | Tag.REQUIRED)))
 def test_each_flag_changes_the_job_or_is_listed_once_or_is_refused(name, context):
     def attempt(*flags):
         try:

@@ -10,8 +10,7 @@ from reftrain.errors import InputError
 from reftrain.record.explanation import NO_FP8, NOT_SHARDED, Explanation, Footprint
 from reftrain.record.model import Record, in_mib
 from reftrain.subjects.megatron.estimate import formulas
-from reftrain.subjects.megatron.estimate.memory_flags import memory_flags
-from reftrain.subjects.megatron.estimate.spec import MegatronSpec, resolve_megatron
+from reftrain.subjects.megatron.estimate.spec import MegatronSpec, memory_flags, resolve_megatron
 from reftrain.subjects.megatron.job.launch import is_fine_tuning, ranks_of
 from reftrain.subjects.megatron.logs.arguments import Arguments
 from reftrain.subjects.megatron.releases.known import Release, release_of_dump, tells_its_release

@@ -1,16 +1,32 @@
 """The settings that decide Megatron's own memory. This covers more models than the reference trainer runs."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from reftrain.config.flags import Flags
-from reftrain.config.resolve import require, require_multiple, vocabulary
-from reftrain.subjects.megatron.estimate.memory_flags import MUST_BE_NEUTRAL, UNMODELLED_LOADS
+from reftrain.config import catalog
+from reftrain.config.catalog import Tag, choice, has, tagged
+from reftrain.config.flags import Flags, group, without
+from reftrain.config.launch_files.command import Launch
+from reftrain.config.resolve import KINDS, require, require_multiple, vocabulary
+from reftrain.subjects.megatron.job.launch import layer_pattern
 from reftrain.subjects.megatron.releases.known import Release
 
-_LONGEST_PATTERN = 4096
+# The formulas follow these, or these change nothing that the formulas cover.
+_ANY_VALUE = Tag.FORMULA | Tag.ACTIVATIONS | Tag.VALUES | Tag.BATCH | Tag.DATA | Tag.FILES
+_MUST_BE_NEUTRAL = sorted(name for name in tagged(Tag.NEUTRAL) if not has(name, _ANY_VALUE))
+_KINDS = {
+    **{name: catalog.KINDS[name] for name in (*KINDS, *tagged(_ANY_VALUE)) if not has(name, Tag.NO_FORMULA)},
+    **{name: KINDS[name] for name in _MUST_BE_NEUTRAL},
+    "transformer-impl": choice("transformer_engine", "local"),
+    "normalization": choice("LayerNorm", "RMSNorm"),
+    "position-embedding-type": choice("learned_absolute", "rope", "none"),
+    "fp8-recipe": choice("mxfp8", "blockwise"),
+}
+# These change only what a load holds.
+_UNMODELLED_LOADS = ("ckpt-fully-parallel-load", "no-ckpt-fully-parallel-save", "dist-ckpt-optim-fully-reshardable")
+_USER_BUFFERS = "The user buffers of --tp-comm-overlap lie outside torch's allocator, and are not included."
+_MOST_NAMED = 12
 
 
 @dataclass(frozen=True)
@@ -52,8 +68,29 @@ class MegatronSpec:
     unknown_load: str | None  # why the load's peak cannot be predicted
 
 
+def memory_flags(launch: Launch, command_line: Sequence[str] = ()) -> tuple[Flags, list[str]]:
+    """The flags, and caveats about them.
+
+    A flag that somebody typed is refused if it is not known. But a log lists hundreds of arguments that nobody set, and
+    each release has new ones, so those are only named.
+    """
+    unknown = []
+    if launch.is_from_a_log:
+        names = dict.fromkeys(flag.name for flag in group(launch.flags, _KINDS))
+        unknown = [name for name in names if name not in _KINDS and not has(name, Tag.NO_FORMULA)]
+    refusal = "not modelled, and could change Megatron's memory"
+    flags = Flags([*launch.flags, *without(*unknown)], command_line, _KINDS, refusal)
+
+    caveats = [_USER_BUFFERS] if flags.has("tp-comm-overlap") else []
+    if unknown:
+        named = ", ".join(f"--{name}" for name in unknown[:_MOST_NAMED])
+        more = f" and {len(unknown) - _MOST_NAMED} more" if unknown[_MOST_NAMED:] else ""
+        caveats.append(f"The formulas do not know these arguments, and take them to change nothing: {named}{more}.")
+    return flags, caveats
+
+
 def resolve_megatron(flags: Flags, release: Release, ranks: int) -> MegatronSpec:
-    for name in MUST_BE_NEUTRAL:
+    for name in _MUST_BE_NEUTRAL:
         flags.get(name)
     flags.need("bf16", "only bf16 training, with or without FP8, is modelled")
     recipe = flags.need("fp8-recipe", "delayed scaling is not modelled") if flags.get("fp8-format") else None
@@ -66,13 +103,13 @@ def resolve_megatron(flags: Flags, release: Release, ranks: int) -> MegatronSpec
     require(flags.get("transformer-impl") != "local" or not recipe, "--transformer-impl local cannot do FP8")
 
     tensor, pipeline, context, expert = (
-        flags.get(f"{kind}-parallel-size", 1) for kind in ("tensor-model", "pipeline-model", "context", "expert-model")
+        flags.value(f"{kind}-parallel-size") for kind in ("tensor-model", "pipeline-model", "context", "expert-model")
     )
     expert_tensor = flags.get("expert-tensor-parallel-size", tensor)
     require_multiple("--ranks", ranks, "the tensor x pipeline x context parallel size", tensor * pipeline * context)
     require_multiple("--ranks", ranks, "the expert x pipeline parallel size", expert * expert_tensor * pipeline)
     layers, hidden, heads = flags.need("num-layers"), flags.need("hidden-size"), flags.need("num-attention-heads")
-    kv_groups = flags.get("num-query-groups", 1) if flags.on("group-query-attention") else heads
+    kv_groups = flags.value("num-query-groups") if flags.on("group-query-attention") else heads
     require_multiple("--num-attention-heads", heads, "--num-query-groups", kv_groups)
     require_multiple("--num-query-groups", kv_groups, "--tensor-model-parallel-size", tensor)
     head_dim, experts = flags.get("kv-channels", hidden // heads), flags.get("num-experts", 0)
@@ -81,7 +118,7 @@ def resolve_megatron(flags: Flags, release: Release, ranks: int) -> MegatronSpec
     gated, linear_bias = flags.on("swiglu"), not flags.on("disable-bias-linear")
     ffn = flags.get("ffn-hidden-size", hidden * 8 // 3 // 64 * 64 if gated else 4 * hidden)
     tokens = vocabulary(flags, null_tokenizer_adds=release.null_tokenizer_adds)
-    learned = flags.get("position-embedding-type", "learned_absolute") == "learned_absolute"
+    learned = flags.value("position-embedding-type") == "learned_absolute"
     learned = learned and not flags.on("use-rotary-position-embeddings")
     bucket_elements = flags.get("ddp-bucket-size", max(40, ranks // (tensor * pipeline * context)) * 1_000_000)
     expert_ffn, shared_ffn = flags.get("moe-ffn-hidden-size", ffn), flags.get("moe-shared-expert-intermediate-size", 0)
@@ -99,15 +136,15 @@ def resolve_megatron(flags: Flags, release: Release, ranks: int) -> MegatronSpec
         query_size=heads * head_dim,
         kv_size=kv_groups * head_dim,
         qk_norm_size=head_dim if flags.on("qk-layernorm") else 0,
-        vocab=tokens + -tokens % (flags.get("make-vocab-size-divisible-by", 128) * tensor),
+        vocab=tokens + -tokens % (flags.value("make-vocab-size-divisible-by") * tensor),
         positions=(flags.get("max-position-embeddings") or flags.need("seq-length")) if learned else 0,
         tied_head=not flags.on("untie-embeddings-and-output-weights"),
-        norm_bias=flags.get("normalization", "LayerNorm") == "LayerNorm",
+        norm_bias=flags.value("normalization") == "LayerNorm",
         linear_bias=linear_bias,
         qkv_bias=linear_bias or flags.on("add-qkv-bias"),
         gated=gated,
         ffn=ffn,
-        moe_layers=_moe_layers(flags.get("moe-layer-freq", "1"), layers) if experts else (False,) * layers,
+        moe_layers=_moe_layers(flags.value("moe-layer-freq"), layers) if experts else (False,) * layers,
         experts=experts,
         expert_ffn=expert_ffn,
         shared_expert_ffn=shared_ffn,
@@ -133,24 +170,18 @@ def resolve_megatron(flags: Flags, release: Release, ranks: int) -> MegatronSpec
 def _unknown_load(flags: Flags, *, is_split: bool) -> str | None:
     if is_split:
         return "under tensor or pipeline parallelism"
-    return next((f"with --{name}" for name in UNMODELLED_LOADS if flags.on(name)), None)
+    return next((f"with --{name}" for name in _UNMODELLED_LOADS if flags.on(name)), None)
 
 
-def _moe_layers(pattern: str, layers: int) -> tuple[bool, ...]:
-    """Every Nth layer, or a list such as `([0]*3+[1]*58)`."""
-    require(len(pattern) <= _LONGEST_PATTERN, f"--moe-layer-freq is longer than {_LONGEST_PATTERN:,} characters")
-    if re.fullmatch(r"[1-9]\d*", pattern):
-        return tuple(layer % int(pattern) == 0 for layer in range(layers))
-    text, run = re.sub(r"[\s,]", "", pattern), r"\[([01]*)\]"
-    # Each rule rewrites an innermost operation, in Python's order of precedence.
-    for _ in range(len(text)):
-        text = re.sub(rf"\({run}\)", r"[\1]", text)
-        text = re.sub(rf"(\d+)\*{run}", r"[\2]*\1", text)
-        text = re.sub(rf"{run}\*(\d{{1,4}})(?!\d)", lambda m: f"[{(m[1] * int(m[2]))[: layers + 1]}]", text)
-        text = re.sub(rf"{run}\+{run}(?!\*)", r"[\1\2]", text)
-    found = re.fullmatch(run, text)
-    require(found and len(found[1]) == layers, f"--moe-layer-freq {pattern} is not a pattern of {layers} layers")
-    return tuple(digit == "1" for digit in text[1:-1])
+def _moe_layers(text: str, layers: int) -> tuple[bool, ...]:
+    pattern = layer_pattern("moe-layer-freq", text)
+    if isinstance(pattern, int):
+        require(pattern, "--moe-layer-freq 0 is not a pattern: a period must be above 0")
+        return tuple(layer % pattern == 0 for layer in range(layers))
+    require(
+        len(pattern) == layers and {*pattern} <= {0, 1}, f"--moe-layer-freq {text} is not a pattern of {layers} layers"
+    )
+    return tuple(map(bool, pattern))
 
 
 def _stages(flags: Flags, layers: int, pipeline: int) -> tuple[Sequence[int], ...]:

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from reftrain.config import unknown
+from reftrain.config import catalog, unknown
+from reftrain.config.catalog import Tag
 from reftrain.config.flags import HIDDEN, Flags, group, left_out, removed, without
 from reftrain.config.launch_files.command import Launch
 from reftrain.config.resolve import vocabulary
 from reftrain.errors import InputError
 from reftrain.subjects.megatron.fit.orders import CHECKPOINTS, STEPS, Trace, TracerSettings
-from reftrain.subjects.megatron.job.flags import REFUSED, is_ignored, nearest_form
-from reftrain.subjects.megatron.job.job import KINDS, Job
+from reftrain.subjects.megatron.job.job import Job
 from reftrain.subjects.megatron.job.launch import is_fine_tuning
 from reftrain.subjects.megatron.releases.known import release_of
 from reftrain.subjects.megatron.releases.known_bugs import warnings_for
@@ -29,6 +29,17 @@ _GPT2_VOCABULARY = 50_257
 _STOCK_ENTRY = "The model is the one that pretrain_gpt.py would build, because {}."
 _OURS = f"""--mock-data --split 100,0,0 --tokenizer-type NullTokenizer --num-workers 0 --lr 1e-4
     --train-iters {2 * STEPS} --save-interval {STEPS} --eval-iters 0 --eval-interval 1000 --save {CHECKPOINTS}"""
+_NO_BYTES = Tag.MONITORING | Tag.FILES | Tag.HOST | Tag.DATA | Tag.VALUES | Tag.BATCH
+_WITHOUT_LIBRARY = {
+    Tag.DEEPEP: "the all-to-all dispatcher is traced in place of DeepEP or HybridEP, whose own buffers come on top",
+    Tag.USER_BUFFERS: "tensor-parallel communication is traced without overlap, and its user buffers come on top",
+    Tag.CUDA_GRAPHS: "layers are traced without CUDA graphs, which keep their activations in a pool of their own "
+    "and need more",
+    Tag.NCCL: "buffers are traced as ordinary tensors",
+    Tag.FP8_ATTENTION: "attention is traced in 16 bits, which needs a little more",
+    Tag.GROUPED_TENSORS: "experts are traced as Transformer Engine's ordinary grouped layers",
+    Tag.PACKING: "sequences are traced at their full length, and not packed",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,19 +123,18 @@ class TracedJob(Job):
 def read_job(launch: Launch, arguments: Sequence[str], megatron: Source) -> TracedJob:
     job = Job(megatron, launch).with_flags(arguments, without(HIDDEN))
     typed = job.flags
-    for name, feature in REFUSED.items():
-        if typed.has(name):
-            raise InputError(f"--{name}: {feature} cannot be traced. Without its flags, the answer is for another job")
-    doubts = {name: why for name, why in typed.doubts().items() if name == _SCHEDULE or not is_ignored(name)}
+    if sharded := typed.tagged(Tag.FSDP):
+        raise InputError(f"--{sharded[0]}: FSDP cannot be traced. Without its flags, the answer is for another job")
+    doubts = {name: why for name, why in typed.doubts().items() if name == _SCHEDULE or not _is_ignored(name)}
     missing = doubts | {name: "it is not given" for name in _REQUIRED if not typed.has(name)}
-    hidden = next((flag.doubt for flag in group(launch.flags, KINDS) if flag.name == HIDDEN), None)
+    hidden = next((flag.doubt for flag in group(launch.flags, catalog.KINDS) if flag.name == HIDDEN), None)
     if hidden and HIDDEN not in removed(arguments):
         missing[HIDDEN] = hidden
     job = job.with_flags(without(*doubts))
     given = job.flags
 
     notes = left_out(arguments) + [note for note in launch.notes if not (given.has("ranks") and "--ranks" in note)]
-    replacements, caveats = nearest_form(given)
+    replacements, caveats = _nearest_form(given)
     notes += caveats
     ours = _OURS.split()
     if not given.has("max-position-embeddings") and given.has("seq-length"):
@@ -140,7 +150,7 @@ def read_job(launch: Launch, arguments: Sequence[str], megatron: Source) -> Trac
         ranks = 1
         missing["ranks"] = str(error).removeprefix("give --ranks: ")
 
-    job = job.with_flags(without(*filter(is_ignored, given.names())), replacements, ours, ["--ranks", str(ranks)])
+    job = job.with_flags(without(*filter(_is_ignored, given.names())), replacements, ours, ["--ranks", str(ranks)])
     traced = TracedJob(megatron, launch, job.overrides, given=given, notes=notes, missing=missing, cautions=[])
     if launch.is_from_a_log:
         return traced.with_stock_entry()
@@ -150,6 +160,42 @@ def read_job(launch: Launch, arguments: Sequence[str], megatron: Source) -> Trac
         name = Path(unknown.known_part(launch.entry)).name
         return replace(traced.as_stock_model(f"{name} is not at hand"), cautions=_flags_it_may_set(name, given))
     return traced
+
+
+def _is_ignored(name: str) -> bool:
+    return catalog.has(name, _NO_BYTES) and not catalog.has(name, Tag.ALLOCATES)
+
+
+def _turns_a_feature_on(name: str, flags: Flags) -> bool:
+    return flags.get(name) != "none" if name == "cuda-graph-impl" else not catalog.has(name, Tag.TUNING)
+
+
+def _nearest_form(flags: Flags) -> tuple[list[str], list[str]]:
+    """The words that turn a job into one that can be traced, and a caveat for each feature that it loses."""
+    words, caveats = [], []
+    for tag, caveat in _WITHOUT_LIBRARY.items():
+        named = flags.tagged(tag)
+        words += without(*named)
+        if tag is Tag.DEEPEP and flags.get("moe-token-dispatcher-type") == "flex":
+            named.insert(0, "moe-token-dispatcher-type flex")
+            words += ["--moe-token-dispatcher-type", "alltoall"]
+        if any(_turns_a_feature_on(name, flags) for name in named):
+            caveats.append(f"For {', '.join(f'--{name}' for name in named)}, {caveat}.")
+    if flags.has("async-save") and not flags.has("use-persistent-ckpt-worker"):
+        words.append("--use-persistent-ckpt-worker")
+        caveats.append("--async-save is traced with --use-persistent-ckpt-worker, which recent releases insist on.")
+    has_a_group_for_each_head = flags.get("num-query-groups") == flags.get("num-attention-heads")
+    if flags.has("multi-latent-attention") and flags.has("group-query-attention") and has_a_group_for_each_head:
+        words += ["--without", "group-query-attention"]
+        caveats.append(
+            "--group-query-attention is left out, since it groups no heads here. "
+            "From 0.16 on, Megatron refuses it beside --multi-latent-attention, so remove it from the job too."
+        )
+    checkpoint_format = flags.value("ckpt-format")
+    if checkpoint_format != "torch_dist":
+        words += ["--ckpt-format", "torch_dist"]
+        caveats.append(f"For --ckpt-format {checkpoint_format}, the load and the save are traced as torch_dist's.")
+    return words, caveats
 
 
 def _flags_it_may_set(program: str, given: Flags) -> list[str]:

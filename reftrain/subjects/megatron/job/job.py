@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from reftrain.config import catalog, unknown
+from reftrain.config import unknown
 from reftrain.config.arms import GATHER
 from reftrain.config.flags import Flags, without
 from reftrain.config.launch_files.command import Launch
@@ -17,16 +17,6 @@ from reftrain.errors import InputError
 from reftrain.subjects.megatron.job.launch import ranks_of
 from reftrain.subjects.megatron.releases.sources import Source, entry_script
 
-KINDS = {
-    **catalog.KINDS,
-    **catalog.each(
-        catalog.COUNT,
-        """tensor-model-parallel-size pipeline-model-parallel-size context-parallel-size expert-tensor-parallel-size
-        padded-vocab-size microbatch-group-size-per-virtual-pipeline-stage""",
-    ),
-    **catalog.each(catalog.TEXT, "fp8-recipe optimizer ckpt-format cuda-graph-impl"),
-    **catalog.each(catalog.WORDS, "step-batch-size-schedule moe-aux-loss-coeff moe-router-load-balancing-type"),
-}
 _STOCK_PROGRAM = "pretrain_gpt.py"
 # Megatron's deterministic mode insists on these.
 _DETERMINISTIC = {"NCCL_ALGO": "Ring", "NVTE_ALLOW_NONDETERMINISTIC_ALGO": "0", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
@@ -54,7 +44,7 @@ class Job:
 
     @cached_property
     def flags(self) -> Flags:
-        return Flags(self.launch.flags, self.overrides, KINDS, refusal=None)
+        return Flags(self.launch.flags, self.overrides)
 
     @property
     def words(self) -> list[str]:
@@ -77,7 +67,7 @@ class Job:
     @property
     def recipe(self) -> str | None:
         if self.flags.has("fp8-format"):
-            return str(self.flags.get("fp8-recipe", "delayed"))
+            return str(self.flags.value("fp8-recipe"))
         return "nvfp4" if self.flags.has("fp4-format") else None
 
     @property

@@ -1,14 +1,17 @@
 """A Megatron launch file of any kind, as the training command that it stands for."""
 
+import ast
 import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain, takewhile
 from pathlib import Path
 
+from reftrain.config import catalog
 from reftrain.config.flags import Flags, Placed
 from reftrain.config.launch_files.argument_dump import DUMP_END, DUMP_START, LONGEST_DUMP, has_dump, read_dump
 from reftrain.config.launch_files.command import LOAD_FIX_FILE, Launch
@@ -23,6 +26,7 @@ _TOKENIZER_SIZE = re.compile(r"padded vocab \(size: (\d+)\)")
 _FLAG, _COMMENT = re.compile(r"--[\w-]+"), re.compile(r"(^|\s)#.*")
 _LONGEST_HEADING = 200
 _MOST_RANKS = 2**18
+_LONGEST_PATTERN = 4096
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm")
 _YAML_SECTION = re.compile(r"^MODEL_ARGS *:", re.MULTILINE)
 _ITERATION_LINE = re.compile(r"\biteration +\d+/ *\d+ \| consumed samples")
@@ -149,3 +153,30 @@ def ranks_of(flags: Flags, launch: Launch) -> int:
     if ranks > _MOST_RANKS:
         raise InputError(f"--ranks ({ranks:,}) is above the {_MOST_RANKS:,} that explain handles")
     return int(ranks)
+
+
+def layer_pattern(flag: str, text: str) -> int | list[int]:
+    """A period, or a number for every layer from a list such as `([0]*3+[1]*58)`."""
+    if len(text) > _LONGEST_PATTERN:
+        raise InputError(f"--{flag} is longer than {_LONGEST_PATTERN:,} characters")
+    with suppress(SyntaxError, ValueError, RecursionError, MemoryError):
+        if text.isdecimal():
+            return int(text)
+        if items := _items_of(ast.parse(text.strip(), mode="eval").body):
+            return items
+    raise InputError(f"--{flag} {text} is not a pattern: it must be {catalog.PATTERN.expected}")
+
+
+def _items_of(expression: ast.expr) -> list[int]:
+    """Cut off where it is longer than any model."""
+    longest = catalog.LIMITS["num-layers"] + 1
+    match expression:
+        case ast.BinOp(left, ast.Add(), right):
+            return (_items_of(left) + _items_of(right))[:longest]
+        case ast.BinOp(ast.Constant() as times, ast.Mult(), ast.List() | ast.BinOp() as items):
+            return _items_of(ast.BinOp(items, ast.Mult(), times))
+        case ast.BinOp(items, ast.Mult(), ast.Constant(int(count))):
+            return (_items_of(items) * min(count, longest))[:longest]
+        case ast.List(items):
+            return [int(ast.unparse(item)) for item in items]
+    raise ValueError(expression)

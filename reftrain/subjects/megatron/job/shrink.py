@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from reftrain.config import catalog
+from reftrain.config.catalog import PYTHON_LISTS, Tag
 from reftrain.config.flags import Flags
-from reftrain.subjects.megatron.job.layer_patterns import PATTERN_FLAGS, count_stages, shortened_pattern
+from reftrain.subjects.megatron.job.launch import layer_pattern
 
 # Each stays a multiple of MXFP8's 32 when two tensor-parallel ranks share it.
 WIDTHS = {"hidden-size": 128, "ffn-hidden-size": 256}
@@ -32,40 +32,11 @@ TINY_PARAMETERS, TINY_SEQUENCE, TINY_TOKENS_PER_STEP = 10_000_000, 512, 4096
 SLOWEST_RATE, RAISED_RATE = 3e-4, 1e-3
 WARMUP_STEPS = 2
 
-_DATA_FLAGS = """data-path train-data-path valid-data-path test-data-path data-args-path per-split-data-args-path
-    per-dataset-sequences-path dataloader-fast-cache-load dataloader-defer-npy-index-mmap object-storage-cache-path
-    multiple-validation-sets full-validation sft fim-data tokenizer-model tokenizer-metadata vocab-file merge-file
-    padded-vocab-size no-pad-vocab-size null-tokenizer-eod-id use-checkpoint-args"""
-_BATCH_FLAGS = "rampup-batch-size step-batch-size-schedule eval-global-batch-size eval-micro-batch-size"
-_FLAGS_OF_OTHER_LIBRARIES = {
-    "Tokens reach their experts by plain all-to-all, without DeepEP or HybridEP": """moe-enable-deepep
-        moe-flex-dispatcher-backend moe-flex-dispatcher-num-sms moe-deepep-num-sms moe-hybridep-num-sms
-        moe-permute-fusion-into-hybridep moe-expert-rank-capacity-factor moe-paged-stash""",
-    "Communication uses plain collectives, without user buffers or SHARP": """tp-comm-overlap tp-comm-overlap-cfg
-        tp-comm-overlap-rs-dgrad use-nccl-ub fsdp-manual-registration use-sharp sharp-enabled-group symmetric-ar-type
-        nccl-communicator-config-path""",
-    "Kernels are launched one by one, without CUDA graphs": """enable-cuda-graph external-cuda-graph cuda-graph-impl
-        cuda-graph-scope cuda-graph-modules optimizer-cuda-graph te-rng-tracker""",
-    "Nothing watches or restarts the GPUs": "log-energy log-straggler log-device-memory-used inprocess-restart",
-}
-
-_KINDS = {
-    **catalog.KINDS,
-    **catalog.each(
-        catalog.COUNT,
-        """tensor-model-parallel-size pipeline-model-parallel-size context-parallel-size expert-tensor-parallel-size
-        num-distributed-optimizer-instances num-layers-per-virtual-pipeline-stage num-virtual-stages-per-pipeline-rank
-        microbatch-group-size-per-virtual-pipeline-stage decoder-first-pipeline-num-layers max-position-embeddings
-        decoder-last-pipeline-num-layers recompute-num-layers""",
-    ),
-    **catalog.each(
-        catalog.WHOLE,
-        "mtp-num-layers num-layers-at-start-in-bf16 num-layers-at-end-in-bf16 cpu-offloading-num-layers num-workers",
-    ),
-    **catalog.each(catalog.AMOUNT, "decoupled-lr decoupled-min-lr"),
-    **catalog.each(catalog.TEXT, "pipeline-model-parallel-layout window-size"),
-    **dict.fromkeys([*WIDTHS_IF_GIVEN, *LATENT_ATTENTION_WIDTHS], catalog.COUNT),
-    **dict.fromkeys(PATTERN_FLAGS, catalog.TEXT),
+_WITHOUT_LIBRARY = {
+    Tag.DEEPEP: "Tokens reach their experts by plain all-to-all, without DeepEP or HybridEP",
+    Tag.USER_BUFFERS | Tag.NCCL: "Communication uses plain collectives, without user buffers or SHARP",
+    Tag.CUDA_GRAPHS: "Kernels are launched one by one, without CUDA graphs",
+    Tag.GPU_HEALTH: "Nothing watches or restarts the GPUs",
 }
 
 
@@ -117,8 +88,8 @@ class _Edits:
             self.flags.append(f"--{name}")
             self._unreported.append(f"--{name}")
 
-    def remove(self, names: str) -> None:
-        for name in filter(self.given.has, names.split()):
+    def remove(self, *names: str) -> None:
+        for name in filter(self.given.has, names):
             self.flags += ["--without", name]
             self._unreported.append(f"no --{name}")
 
@@ -131,7 +102,7 @@ class _Edits:
 
 def shrink(script_flags: Sequence[str], ranks: int, command_line: Sequence[str] = ()) -> Shrunk:
     """The job is `script_flags` under `command_line`, as `Flags` layers them."""
-    edits = _Edits(Flags(script_flags, command_line, _KINDS, refusal=None))
+    edits = _Edits(Flags(script_flags, command_line))
     batch = edits.given.get("global-batch-size") or edits.given.get("micro-batch-size", 1) * ranks
     if not _is_tiny(edits.given, ranks, batch):
         layout = _shrink_parallelism(edits, ranks)
@@ -168,11 +139,11 @@ def _shrink_parallelism(edits: _Edits, ranks: int) -> _Layout:
     """Each kind of parallelism that the job uses gets a size of 2."""
     given = edits.given
     dense_flags = ("tensor-model-parallel-size", "context-parallel-size", "pipeline-model-parallel-size")
-    dense_sizes = [given.get(name, 1) for name in dense_flags]
+    dense_sizes = [given.value(name) for name in dense_flags]
     expert_sizes = [
-        given.get("expert-tensor-parallel-size", given.get("tensor-model-parallel-size", 1)),
-        given.get("expert-model-parallel-size", 1),
-        given.get("pipeline-model-parallel-size", 1),
+        given.get("expert-tensor-parallel-size", given.value("tensor-model-parallel-size")),
+        given.value("expert-model-parallel-size"),
+        given.value("pipeline-model-parallel-size"),
     ]
     tensor, context, pipeline = (min(size, 2) for size in dense_sizes)
     # Attention and the experts each divide the same ranks in their own way.
@@ -180,7 +151,7 @@ def _shrink_parallelism(edits: _Edits, ranks: int) -> _Layout:
     expert_ranks = math.prod(min(size, 2) for size in expert_sizes)
     data = 1 if ranks == math.prod(dense_sizes) else 2
     new_ranks = min(max(dense_ranks * data, expert_ranks), MOST_RANKS)
-    instances = min(given.get("num-distributed-optimizer-instances", 1), 2)
+    instances = min(given.value("num-distributed-optimizer-instances"), 2)
     if new_ranks * instances > MOST_RANKS:
         instances = 1
     # Only experts that have replicas are gathered between ranks.
@@ -196,7 +167,7 @@ def _shrink_parallelism(edits: _Edits, ranks: int) -> _Layout:
     edits.limit("num-distributed-optimizer-instances", instances)
     # Two context-parallel ranks cannot form a hierarchy.
     if given.has("hierarchical-context-parallel-sizes"):
-        edits.remove("hierarchical-context-parallel-sizes cp-comm-type")
+        edits.remove("hierarchical-context-parallel-sizes", "cp-comm-type")
     edits.report("The parallelism is smaller")
     if data > layout.data:
         edits.changes.append("Data parallelism is lost, but the context-parallel ranks still shard the optimizer.")
@@ -228,7 +199,7 @@ def _shrink_depth(edits: _Edits, layout: _Layout) -> None:
         edits.set("pipeline-model-parallel-layout", f"E{decoder}{'m' * min(given.get('mtp-num-layers', 0), 2)}L")
     edits.set_all({"num-layers-per-virtual-pipeline-stage": slots_per_stage}, if_given=True)
     edits.limit("num-virtual-stages-per-pipeline-rank", 2)
-    for name in filter(given.has, PATTERN_FLAGS):
+    for name in filter(given.has, PYTHON_LISTS):
         edits.set(name, shortened_pattern(name, given.get(name), layers))
     for name in ("recompute-num-layers", "cpu-offloading-num-layers"):
         edits.limit(name, 1)
@@ -237,8 +208,24 @@ def _shrink_depth(edits: _Edits, layout: _Layout) -> None:
     edits.report("The model has fewer layers")
 
 
+def shortened_pattern(flag: str, text: str, layers: int) -> str:
+    """A pattern for that many layers, which has the same kinds of layer in the order in which they first came."""
+    pattern = layer_pattern(flag, text)
+    if isinstance(pattern, int):
+        return str(min(pattern, 2))
+    kinds = list(dict.fromkeys(pattern))
+    kinds += [kinds[-1]] * (layers - len(kinds))
+    return f"[{','.join(map(str, kinds))}]"
+
+
+def count_stages(layout: str) -> int:
+    """Of a --pipeline-model-parallel-layout such as `Et*3|(tt|)*29,m|L`, in which `|` ends a stage."""
+    repeats = re.findall(r"(\([^)]*\)|\|)\*(\d+)", layout)
+    return 1 + layout.count("|") + sum(part.count("|") * (int(times) - 1) for part, times in repeats)
+
+
 def _has_virtual_stages(given: Flags) -> bool:
-    pipeline = given.get("pipeline-model-parallel-size", 1)
+    pipeline = given.value("pipeline-model-parallel-size")
     if pipeline == 1:
         return False
     if given.has("pipeline-model-parallel-layout"):
@@ -267,12 +254,14 @@ def _shrink_width(edits: _Edits) -> None:
 def _shrink_experts(edits: _Edits) -> None:
     if not edits.given.has("num-experts"):
         return
+    experts, topk = edits.given.get("num-experts"), edits.given.value("moe-router-topk")
     edits.set("num-experts", EXPERTS)
     edits.limit("moe-router-topk", 2)
     groups = 4 if edits.given.get("moe-router-num-groups", 0) >= 4 else 2
     edits.limit("moe-router-num-groups", groups)
     edits.limit("moe-router-group-topk", groups // 2)
-    edits.report("The router has a small choice")
+    before = "" if experts == EXPERTS and topk <= 2 else f", not {topk} of {experts}"
+    edits.report(f"The router picks {min(topk, 2)} of {EXPERTS} experts{before}")
 
 
 def _shrink_batch(edits: _Edits, layout: _Layout) -> int:
@@ -289,13 +278,13 @@ def _shrink_batch(edits: _Edits, layout: _Layout) -> int:
     edits.set("micro-batch-size", micro_batch)
     edits.set("global-batch-size", global_batch)
     edits.limit("microbatch-group-size-per-virtual-pipeline-stage", 2)
-    edits.remove(_BATCH_FLAGS)
+    edits.remove(*given.tagged(Tag.BATCH))
     edits.report("A step has fewer tokens")
     return global_batch
 
 
 def _replace_data(edits: _Edits) -> None:
-    edits.remove(_DATA_FLAGS)
+    edits.remove(*edits.given.tagged(Tag.REAL_DATA))
     edits.turn_on("mock-data")
     edits.set_all({"tokenizer-type": "NullTokenizer", "vocab-size": VOCABULARY, "num-workers": 0})
     edits.limit("make-vocab-size-divisible-by", 128)
@@ -310,18 +299,19 @@ def _quicken_schedule(edits: _Edits, batch: int) -> None:
         rate = RAISED_RATE
         edits.set_all({"lr": rate, "min-lr": rate / 10})
         edits.set_all({"decoupled-lr": 2 * rate, "decoupled-min-lr": rate / 5}, if_given=True)
+    edits.report("The learning rate is raised, so that six steps change the weights")
     unit, per_step = ("samples", batch) if given.has("train-samples") else ("iters", 1)
     if given.get("lr-warmup-fraction") or given.get(f"lr-warmup-{unit}", 0) > WARMUP_STEPS * per_step:
         edits.remove("lr-warmup-fraction")
         edits.set_all({f"lr-warmup-{unit}": WARMUP_STEPS * per_step, "lr-warmup-init": rate / 2})
-    edits.report("The schedule moves bf16 weights within six steps")
+    edits.report("The warm-up is shorter, so that six steps change the weights")
 
 
 def _replace_other_libraries(edits: _Edits) -> None:
     if edits.given.get("moe-token-dispatcher-type") == "flex":
         edits.set("moe-token-dispatcher-type", "alltoall")
-    for summary, names in _FLAGS_OF_OTHER_LIBRARIES.items():
-        edits.remove(names)
+    for tags, summary in _WITHOUT_LIBRARY.items():
+        edits.remove(*edits.given.tagged(tags))
         edits.report(summary)
     if edits.given.get("attention-backend") == "flash":
         edits.set("attention-backend", "auto")

@@ -6,16 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import Literal
 
 from reftrain.config import catalog
+from reftrain.config.catalog import Tag
 from reftrain.config.launch_files.command import Launch
 from reftrain.record.expected import Timeline
-from reftrain.subjects.megatron.releases.argument_defaults import (
-    COPIES,
-    DEFAULTS,
-    OFF,
-    PASSED_OVER,
-    RENAMED,
-    TURNED_OFF_BY,
-)
 from reftrain.subjects.megatron.releases.known import release_of_dump
 
 UNDER_TEST: dict[str, Literal["gather", "resume"]] = {
@@ -23,21 +16,49 @@ UNDER_TEST: dict[str, Literal["gather", "resume"]] = {
     **dict.fromkeys(("no_load_rng", "auto_detect_ckpt_format", "dist_ckpt_strictness"), "resume"),
     **dict.fromkeys(("finetune", "pretrained_checkpoint"), "resume"),
 }
-# Where files go, what is logged, and when the run stops.
-_INCIDENTAL = re.compile(
-    r"""load|save|save_(retain_)?interval|ckpt_step|data_cache_path|memory_snapshot_path|config_logger_dir|yaml_cfg
-    |(log|tensorboard|wandb|one_logger|app_tag|timing_log|otel|exit|flight_recorder)_\w+|logging_level
-    |(local_)?rank|master_(addr|port)|distributed_timeout_\w+|non_persistent_\w+_dir""",
-    re.VERBOSE,
-)
 # Megatron keeps these among its arguments as it runs.
 _RUNNING = re.compile(
-    r"(curr_)?iteration|(consumed|skipped)_\w+|num_floating_point_operations_so_far|do_(train|valid|test)"
+    r"""(curr_)?iteration|(consumed|skipped)_\w+|num_floating_point_operations_so_far|do_(train|valid|test)
+    |rank|master_(addr|port)""",
+    re.VERBOSE,
 )
 # It works these out after it has printed its arguments, and before it writes them to TensorBoard.
 _SET_LATER = {"train_iters", "padded_vocab_size", "lr_decay_iters", "model_type", "microbatch_group_size_per_vp_stage"}
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
-_DTYPES = {"torch.float16": "fp16", "torch.bfloat16": "bf16", "torch.uint8": "fp8"}
+_OFF = ("None", "False", "0", "0.0", "[]", "")
+_DTYPES = {"torch.float32": "fp32", "torch.float16": "fp16", "torch.bfloat16": "bf16", "torch.uint8": "fp8"}
+
+
+def _table(pairs: str) -> dict[str, str]:
+    return dict(pair.split("=") for pair in pairs.split())
+
+
+# Arguments that default to another's value.
+_COPIES = _table(
+    """start_weight_decay=weight_decay end_weight_decay=weight_decay encoder_num_layers=num_layers
+    encoder_seq_length=seq_length expert_tensor_parallel_size=tensor_model_parallel_size
+    moe_ffn_hidden_size=ffn_hidden_size eval_global_batch_size=global_batch_size
+    eval_micro_batch_size=micro_batch_size tensor_parallel_num_weight_shards=tensor_model_parallel_size
+    expert_tensor_parallel_num_weight_shards=expert_tensor_parallel_size"""
+)
+
+# Arguments that are on until this flag is given.
+_TURNED_OFF_BY = _table(
+    """add_bias_linear=disable-bias-linear add_position_embedding=no-position-embedding
+    check_for_nan_in_loss_and_grad=no-check-for-nan-in-loss-and-grad
+    ckpt_fully_parallel_save=no-ckpt-fully-parallel-save
+    create_attention_mask_in_dataloader=no-create-attention-mask-in-dataloader
+    enable_gloo_process_groups=disable-gloo-process-groups use_gloo_process_groups=disable-gloo-process-groups
+    enable_one_logger=no-one-logger fp8_wgrad=no-fp8-wgrad gradient_accumulation_fusion=no-gradient-accumulation-fusion
+    masked_softmax_fusion=no-masked-softmax-fusion mmap_bin_files=no-mmap-bin-files pad_vocab_size=no-pad-vocab-size
+    perform_initialization=no-initialization"""
+)
+
+# Most arguments are named as their flags are.
+_RENAMED = _table(
+    """fp8=fp8-format layernorm_epsilon=norm-epsilon deprecated_use_mcore_models=use-mcore-models
+    nccl_ub=use-nccl-ub layernorm_zero_centered_gamma=apply-layernorm-1p"""
+)
 
 
 class Arguments(dict[str, str]):
@@ -59,7 +80,9 @@ class Arguments(dict[str, str]):
         settings: dict[str, str | None] = {}
         for name, value in self.items():
             not_yet_set = name in _SET_LATER and value == "None"
-            incidental = not_yet_set or _INCIDENTAL.fullmatch(name) or _RUNNING.fullmatch(name)
+            incidental = (
+                not_yet_set or catalog.has(_flag_of(name), Tag.MONITORING | Tag.FILES) or _RUNNING.fullmatch(name)
+            )
             settings[name] = None if incidental else _ADDRESS.sub("", value).strip()
         return settings
 
@@ -94,20 +117,21 @@ class Arguments(dict[str, str]):
         return Launch(["--nproc-per-node", self.get("world_size", "unknown")], list(_flags(given)), [], arguments=self)
 
 
+def _flag_of(argument: str) -> str:
+    return _RENAMED.get(argument, argument.replace("_", "-"))
+
+
 def _flags(arguments: Mapping[str, str]) -> Iterator[str]:
     """An argument that we have never heard of becomes a flag if it is on, and is then refused like any other."""
     for name, value in arguments.items():
-        flag = RENAMED.get(name, name.replace("_", "-"))
-        default = arguments.get(COPIES[name]) if name in COPIES else DEFAULTS.get(name)
-        if name in TURNED_OFF_BY:
-            yield from [f"--{TURNED_OFF_BY[name]}"] if value == "False" else []
-        elif value in ("None", default) or (default is None and value in OFF) or PASSED_OVER.fullmatch(name):
-            continue
-        elif value == "True":
-            yield f"--{flag}"
-        else:
-            first, *more = [value] if flag in catalog.PYTHON_LISTS else _values(value)
-            yield from (f"--{flag}={first}", *more)
+        flag = _flag_of(name)
+        values = [value] if flag in catalog.PYTHON_LISTS else _values(value)
+        default = arguments.get(_COPIES[name]) if name in _COPIES else catalog.row_of(flag).default
+        is_default = value in _OFF if default is None else value == "None" or values == [default]
+        if name in _TURNED_OFF_BY:
+            yield from [f"--{_TURNED_OFF_BY[name]}"] if value == "False" else []
+        elif not (is_default or catalog.has(flag, Tag.IMPLIED | Tag.TUNING | Tag.OTHER_MODELS)):
+            yield from [f"--{flag}"] if value == "True" else [f"--{flag}={values[0]}", *values[1:]]
 
 
 def _values(printed: str) -> list[str]:
@@ -116,4 +140,4 @@ def _values(printed: str) -> list[str]:
             return [str(value) for value in ast.literal_eval(printed)] or [printed]
         except (MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
             pass  # such as a list of enums
-    return [_DTYPES.get(printed, printed)]
+    return [_DTYPES.get(printed, printed.removeprefix("AttnBackend."))]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from reftrain.checks.cases import Case
 from reftrain.config.arms import GATHER, OVERLAP
+from reftrain.config.catalog import Tag
 from reftrain.config.flags import Flags, group, without
 from reftrain.subjects.megatron.job.job import Job
 from reftrain.subjects.megatron.job.launch import read_launch, split_arguments
@@ -21,14 +22,6 @@ from reftrain.subjects.scenarios import MEGATRON
 _WIDER = """--hidden-size 1024 --num-attention-heads 8 --kv-channels 96 --seq-length 512 --vocab-size 6399
     --num-experts 8 --moe-router-num-groups 4 --moe-ffn-hidden-size 2048 --ddp-bucket-size 4000000
     --without moe-permute-fusion"""
-# Whatever writes somewhere, reads another checkpoint, or decides when a run saves and stops.
-_OURS_TO_DECIDE = """save load ckpt-step finetune no-load-optim no-save-optim pretrained-checkpoint async-save
-    save-interval save-retain-interval persistent-save-interval non-persistent-save-interval non-persistent-ckpt-type
-    non-persistent-global-ckpt-dir non-persistent-local-ckpt-dir ckpt-convert-format ckpt-convert-save
-    save-wgrads-interval save-dgrads-interval tensorboard-dir data-cache-path config-logger-dir log-progress
-    wandb-project wandb-exp-name wandb-save-dir wandb-entity profile record-memory-history memory-snapshot-path
-    result-rejected-tracker-filename exit-duration-in-mins exit-signal-handler adlr-autoresume skip-train
-    enable-ft-package overlap-param-gather-with-optimizer-step"""
 # A run that stopped at its first NaN would leave no record to say where that came from.
 _ALWAYS = f"""--use-distributed-optimizer --exit-interval {STEPS} --eval-interval {EVALUATE_AT}
     --no-check-for-nan-in-loss-and-grad
@@ -87,7 +80,7 @@ class Scenario:
         if self.is_built_in or not self.hardware.emulated:
             return Shrunk([], ranks, [])
         shrunk = shrink(job.launch.flags, ranks, job.overrides)
-        if self._is_on_the_command_line("clip-grad") or not 0 < job.flags.get("clip-grad", 1.0) < _OUT_OF_REACH:
+        if self._is_on_the_command_line("clip-grad") or not 0 < job.flags.value("clip-grad") < _OUT_OF_REACH:
             return shrunk
         return Shrunk([*shrunk.flags, "--clip-grad", str(_OUT_OF_REACH)], shrunk.ranks, [*shrunk.changes, _NO_CLIPPING])
 
@@ -122,7 +115,7 @@ class Scenario:
         """Without the flags that say where a run reads and writes."""
         return self.job.with_flags(
             without(*_FP8_FLAGS) if case.precision == "bf16" else [],
-            without(*GATHER["reuse"], *OVERLAP, *_OURS_TO_DECIDE.split()),
+            without(*GATHER["reuse"], *OVERLAP, *self.job.flags.tagged(Tag.SIDE_EFFECTS)),
             _ALWAYS.split(),
             _shortened(self.job.flags),
             ["--save-interval", str(RESUME_AT)] if case.saves else [],

@@ -18,8 +18,7 @@ from reftrain.checks.cases import Case
 from reftrain.checks.known_failures import KnownFailure, read_known_failures
 from reftrain.checks.oracle import too_large_for_oracle
 from reftrain.checks.plan import Check
-from reftrain.config.flags import Flags
-from reftrain.config.resolve import resolve
+from reftrain.config.resolve import resolve, trainer_flags
 from reftrain.config.spec import Spec
 from reftrain.errors import InputError, RunError
 from reftrain.record.model import PROBED_PARTS, Record
@@ -148,7 +147,7 @@ class Megatron(Subject):
         """The oracle rounds nothing, so any FP8 recipe will do."""
         corpus = ["--data-path", str(self._shared / "corpus")] if self.scenario.needs_a_corpus else []
         job = self.scenario.job_of(replace(case, precision="bf16")).with_flags(corpus)
-        return resolve(Flags(job.words, []), job.ranks)
+        return resolve(trainer_flags(job.words), job.ranks)
 
     def make(self, case: Case, record: Path) -> None:
         folder = record.parent

@@ -131,7 +131,7 @@ def test_an_imbalance_takes_its_tokens_from_the_other_experts():
         ("--megatron 0.21.0 --trainer reftrain", "excludes --trainer and --replay"),
         ("--megatron 0.21.0 --replay", "excludes --trainer and --replay"),
         ("--gpu h100 --load-fix", "--gpu, --load-fix can be used only with --megatron"),
-        ("--megatron 0.21.0 --use-megatron-fsdp", "Megatron-FSDP cannot be traced"),
+        ("--megatron 0.21.0 --use-megatron-fsdp", "--use-megatron-fsdp: FSDP cannot be traced"),
         ("--trainer megatron-0.20 --multi-latent-attention", "--megatron SOURCE can"),
     ],
 )

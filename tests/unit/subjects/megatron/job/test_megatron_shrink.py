@@ -8,8 +8,7 @@ from reftrain.config import catalog
 from reftrain.config.flags import Flags, group
 from reftrain.errors import InputError
 from reftrain.subjects.megatron.job.launch import read_launch
-from reftrain.subjects.megatron.job.layer_patterns import count_stages, shortened_pattern
-from reftrain.subjects.megatron.job.shrink import Shrunk, shrink
+from reftrain.subjects.megatron.job.shrink import Shrunk, count_stages, shortened_pattern, shrink
 from reftrain.subjects.scenarios import GB200
 
 LARGE = """--num-layers 64 --hidden-size 7168 --num-attention-heads 128 --seq-length 4096 --micro-batch-size 1
@@ -27,7 +26,7 @@ def shrunk_job(words, ranks):
     """The value of each flag of the shrunk job, and what `shrink` gave."""
     words = words.split() if isinstance(words, str) else words
     shrunk = shrink(words, ranks)
-    flags = group(Flags(words, shrunk.flags, refusal=None).words(), catalog.KINDS)
+    flags = group(Flags(words, shrunk.flags).words(), catalog.KINDS)
     return {flag.name: " ".join(flag.values) for flag in flags}, shrunk
 
 
@@ -40,7 +39,8 @@ def test_a_tiny_job_that_would_not_learn_gets_only_a_new_schedule():
     assert (job["hidden-size"], job["lr"], job["lr-warmup-iters"]) == ("192", "0.001", "2")
     assert "lr-warmup-fraction" not in job
     assert [change.partition(":")[0] for change in shrunk.changes] == [
-        "The schedule moves bf16 weights within six steps"
+        "The learning rate is raised, so that six steps change the weights",
+        "The warm-up is shorter, so that six steps change the weights",
     ]
 
 
@@ -60,6 +60,7 @@ def test_the_gb200_job_keeps_its_features_and_every_change_is_reported():
     assert (job["num-attention-heads"], job["num-query-groups"]) == ("4", "2")
     assert int(job["lr-warmup-samples"]) == 2 * int(job["global-batch-size"])
     report = " ".join(shrunk.changes)
+    assert "The router picks 2 of 8 experts, not 8 of 64:" in report
     assert "--hidden-size 128 (was 2048)" in report
     for flag in group(shrunk.flags, catalog.KINDS):
         assert (
@@ -165,7 +166,7 @@ def test_a_pattern_keeps_its_kinds_of_layer(pattern, expected):
 
 @pytest.mark.parametrize("pattern", ["[0", "[]", "print(1)", "[x]", ""])
 def test_a_bad_pattern_is_refused(pattern):
-    with pytest.raises(InputError, match=r"--moe-layer-freq .* is neither a number nor a list"):
+    with pytest.raises(InputError, match=r"--moe-layer-freq .* is not a pattern: it must be a period, or a list"):
         shortened_pattern("moe-layer-freq", pattern, 2)
 
 
