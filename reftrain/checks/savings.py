@@ -23,7 +23,7 @@ from reftrain.record.logged import last_in_common
 from reftrain.record.model import Phase, Rank, Record, in_mib
 
 PEAK_SHARE_OF_SAVING = 0.95
-# Megatron's formulas know none of its libraries' caches, so only a gross shortfall is a failure.
+# A prediction for Megatron knows none of its libraries' caches, so only a gross shortfall is a failure.
 _LEAST_SHARE_OF_SAVING = 0.5
 _OTHER_BYTES = Verdict("no verdict", ["a record and a log do not measure the same bytes"])
 
@@ -157,7 +157,7 @@ def _saves_in_full(off: Record, on: Record) -> Verdict:
 
 
 def _saves_enough(off: Record, on: Record) -> Verdict:
-    claim = f"at rest, gather saves at least {_LEAST_SHARE_OF_SAVING:.0%} of what the formulas predict"
+    claim = f"at rest, gather saves at least {_LEAST_SHARE_OF_SAVING:.0%} of the predicted bytes"
     shortfalls: dict[str, float] = {}
     for theirs, ours in peaks.same_ranks(off, on):
         expected = on.expected.gather_saving_bytes[ours.rank]
@@ -168,9 +168,7 @@ def _saves_enough(off: Record, on: Record) -> Verdict:
             seen = f"{in_mib(saved)} saved {ours.moment(step)} in {ours.source}; {in_mib(expected)} predicted"
             shortfalls[f"{ours.rank_name}: {seen}"] = _LEAST_SHARE_OF_SAVING * expected - saved
     if not shortfalls:
-        reason = (
-            "the formulas predict no saving, or no rank reported its bytes at rest after the same step in both runs"
-        )
+        reason = "no saving is predicted, or no rank reported its bytes at rest after the same step in both runs"
         return Verdict("skipped", [reason], claim)
     problems = [seen for seen, shortfall in shortfalls.items() if not shortfall <= 0]
     if problems:
@@ -178,7 +176,7 @@ def _saves_enough(off: Record, on: Record) -> Verdict:
     return Verdict("passed", list(shortfalls)[:MOST_LISTED], claim)
 
 
-@rule("gather saves what the formulas predict", needs=["saving"])
+@rule("gather saves the predicted bytes", needs=["saving"])
 def gather_saves_memory(off: Record, on: Record, spread: Spread = NO_REPEAT) -> Verdict:
     """A flag that does nothing costs no memory either."""
     if off.has("memory") != on.has("memory"):

@@ -62,6 +62,8 @@ class Expected:
     under_test: dict[str, Literal["gather", "resume"]] = field(default_factory=dict)
     spec_digest: str = ""  # of whatever decides the figures in a baseline
 
+    warnings: list[str] = field(default_factory=list)  # that bear on every verdict, such as a release that is too new
+
     ranks: int | None = None
     gather: Gather | None = None
     overlap_reduce: bool | None = None

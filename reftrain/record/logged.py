@@ -143,6 +143,7 @@ class Logged:
     crash: str | None = None
     not_finite: str | None = None  # the first sign of that outside the main loss
     load_fix: bool = False
+    versions: dict[str, str] = field(default_factory=dict)  # of "megatron" and "transformer_engine"
     notes: list[str] = field(default_factory=list)
 
     @property

@@ -145,6 +145,8 @@ class Audit:
     parameters: list[str] = field(default_factory=list)  # this rank's, where the settings do not give them
     # What the probe could see of collectives. Without it, a fault of that kind may go unnoticed.
     watched: list[Literal["waits", "writes"]] = field(default_factory=list)
+    # Of the parameters, where the settings do not give them: "quantized" for those that FP8 GEMMs read, and "plain".
+    elements: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -118,6 +118,8 @@ def what_was_tested(record: Record) -> str:
         subject = f"the reference trainer of reftrain {facts.get('reftrain')}"
     elif facts.get("megatron"):
         subject = f"Megatron {facts['megatron']}"
+    elif record.logged and "megatron" in record.logged.versions:
+        return f"Tested: Megatron {record.logged.versions['megatron']}, from its logs, which do not give the device."
     else:
         return "Tested: Megatron, from its logs, which give neither its version nor the device."
     if record.labels.get("load_fix") == "True":
@@ -154,7 +156,7 @@ class Section:
     runs: list[Figures]
     findings: list[Finding]
     explanation: Explanation | None
-    tested: list[str]  # one sentence, unless the runs are of several kinds
+    tested: list[str]  # one sentence, unless the runs are of several kinds; then any warnings
     changes: list[str]  # how the suite changed the user's job
 
     @property
@@ -178,12 +180,18 @@ def sections(results: Results) -> list[Section]:
             [run for run in runs if run.group == group],
             [finding for finding in results.findings if finding.group == group],
             results.explanations.get(group),
-            list(dict.fromkeys(what_was_tested(run.record) for run in results.runs if run.group == group)),
+            _tested(results, group),
             _changes(results, group),
         )
         for group in groups
     ]
     return sorted(found, key=lambda section: (_urgency(section), section.group))
+
+
+def _tested(results: Results, group: str) -> list[str]:
+    records = [run.record for run in results.runs if run.group == group]
+    warnings = [f"Warning: {warning}" for record in records for warning in record.expected.warnings]
+    return list(dict.fromkeys([*map(what_was_tested, records), *warnings]))
 
 
 def _changes(results: Results, group: str) -> list[str]:

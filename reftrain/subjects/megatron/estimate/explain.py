@@ -13,7 +13,7 @@ from reftrain.subjects.megatron.estimate import formulas
 from reftrain.subjects.megatron.estimate.spec import MegatronSpec, memory_flags, resolve_megatron
 from reftrain.subjects.megatron.job.launch import is_fine_tuning, ranks_of
 from reftrain.subjects.megatron.logs.arguments import Arguments
-from reftrain.subjects.megatron.releases.known import Release, release_of_dump, tells_its_release
+from reftrain.subjects.megatron.releases.known import RELEASES, Release, release_of_dump, tells_its_release
 
 _TRACE_IT = "What the formulas cannot answer, --megatron SOURCE can: it traces Megatron itself, activations included."
 LOAD_FIX = "To keep the load near the bytes at rest: torchrun ... -m reftrain.load_fix pretrain_gpt.py FLAGS..."
@@ -39,12 +39,12 @@ def _launch_of(run: Record) -> Launch:
 def explain_run(run: Record) -> Explanation | None:
     """None where the formulas have nothing to say."""
     try:
-        return _explain(_launch_of(run), [], release_of_dump(run.spec), fixed=_has_load_fix(run))
+        return _explain(_launch_of(run), [], release_of_dump(run.spec), fixed=has_load_fix(run))
     except InputError:
         return None
 
 
-def _has_load_fix(run: Record) -> bool:
+def has_load_fix(run: Record) -> bool:
     return run.labels.get("load_fix") == "True" or bool(run.logged and run.logged.load_fix)
 
 
@@ -54,16 +54,14 @@ def predicted_savings(run: Record) -> dict[int | None, int]:
     return {rank: formulas.gather_saving(spec, rank) for rank in {peaks.rank for peaks in run.peaks}}
 
 
-def load_advice(run: Record) -> list[str]:
-    """For a run whose load may be what needs too much memory."""
-    if not run.resumed or _has_load_fix(run):
-        return []
+def predicted_load(run: Record) -> list[str]:
+    """A sentence on what a resumed run's load holds, if the formulas know."""
     try:
         spec, _ = _spec_of(_launch_of(run), [], release_of_dump(run.spec))
     except InputError:
-        return [LOAD_FIX]
+        return []
     loading = formulas.predict(spec, gather=run.spec.get("fp8_param_gather") == "True").loading
-    return [f"By formula, the load holds {_load_terms(loading)}.", LOAD_FIX] if _load_terms(loading) else [LOAD_FIX]
+    return [f"By formula, the load holds {_load_terms(loading)}."] if _load_terms(loading) else []
 
 
 def _load_terms(loading: formulas.Terms | None) -> str:
@@ -109,7 +107,8 @@ def _explain(launch: Launch, arguments: Sequence[str], release: Release, *, fixe
         whose = "With gather, the" if formulas.can_gather(spec) else "The"
         notes.append(f"{whose} load holds {_load_terms(on.loading)}.")
     if launch.is_from_a_log and release_of_dump(launch.arguments).name == release.name:
-        notes.insert(0, f"By its arguments, this Megatron is nearest to {release.name}.")
+        last = ", or is newer than any that this reftrain knows" if release.name == RELEASES[-1].name else ""
+        notes.insert(0, f"By its arguments, this Megatron is nearest to {release.name}{last}.")
     if not formulas.can_gather(spec):
         verdict = NOT_SHARDED if spec.recipe else NO_FP8
     else:

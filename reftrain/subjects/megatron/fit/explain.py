@@ -18,6 +18,7 @@ from reftrain.subjects.megatron.fit import verdict
 from reftrain.subjects.megatron.fit.job import TracedJob, read_job
 from reftrain.subjects.megatron.fit.orders import Failure, Outcome, Trace
 from reftrain.subjects.megatron.fit.runs import Tracing
+from reftrain.subjects.megatron.releases.known import newer_than_known
 from reftrain.subjects.megatron.releases.sources import (
     Source,
     entry_script,
@@ -52,12 +53,15 @@ def _folders_for(job: TracedJob, megatron: Source, engine: Source) -> list[Path]
 def explain_by_tracing(launch: Launch, arguments: Sequence[str], question: Question) -> Explanation:
     megatron = megatron_source(question.megatron, _say)
     engine = transformer_engine_source(question.transformer_engine, megatron, _say)
+    newer = newer_than_known(megatron.version, engine.version)
+    for warning in newer:  # at once too, since it may be why the trace breaks
+        _say(warning)
     job = read_job(launch, arguments, megatron)
     gpu = question.gpu or ("gb200" if job.recipe in _FOR_BLACKWELL else "h100")
     question = replace(question, gpu=gpu, load_fix=question.load_fix or launch.applies_load_fix)
     with Tracing(_folders_for(job, megatron, engine), gpu, job.environment) as tracing:
         job = _accepted(job, tracing, megatron, is_from_a_log=launch.is_from_a_log)
-        warnings = [*job.cautions, *job.known_bugs(megatron.version)]
+        warnings = [*newer, *job.cautions, *job.known_bugs(megatron.version)]
         traces, found = _trace_all(job, question, tracing)
         refusal = found[_name(job, "scratch")][0].failure
         advice = job.advised_by(refusal.message) if refusal and refusal.phase in ("parser", "build") else []

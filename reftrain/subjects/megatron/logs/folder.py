@@ -117,6 +117,7 @@ def _merged(folder: Path, files: Sequence[Record]) -> Record:
         whole.crash = part.crash if part.ran_out_of_memory else whole.crash or part.crash
         whole.not_finite = whole.not_finite or part.not_finite
         whole.load_fix |= part.load_fix
+        whole.versions |= part.versions
         if part.resumed is not None and whole.loaded_step is None:
             whole.resumed, whole.loaded_step = part.resumed, part.loaded_step
         if part.finished is not None:

@@ -1,4 +1,4 @@
-"""Megatron's standard output, from 0.14 to 0.21, and Megatron-Bridge's.
+"""Megatron's standard output, from 0.14 on, and Megatron-Bridge's.
 
 Launchers put prefixes on lines, ranks print into each other's, and terminals wrap them anywhere. So iteration and
 memory records are not read by line: they are found in the text with all its white space squeezed out.
@@ -26,6 +26,9 @@ _LOADED = re.compile(
     f"{wrapped('successfully loaded checkpoint from')}.{{0,1000}}?{wrapped('at iteration')}{_NUMBER_ENDING_A_LINE}",
     re.DOTALL,
 )
+# From 0.20 on, pretrain_gpt.py prints these.
+_VERSION = re.compile(r"> (Megatron-Core|Transformer Engine) version \.+ (\d[\w.+]{0,60})")
+_PROJECTS = {"Megatron-Core": "megatron", "Transformer Engine": "transformer_engine"}
 _CRASHES = (
     "Traceback (most recent call last)",
     "CUDA out of memory",
@@ -65,7 +68,7 @@ _SKIPS_AT_ONE_SCALE = 2  # Megatron's --hysteresis: a scale that is working has 
 
 def read_log(path: Path) -> Record:
     """A job that was started again may have written to the same log. Its last start is the run."""
-    run, starts = _Run(), 0
+    run, starts = _Run({}), 0
     for text, ahead in _windows(path):
         position = 0
         for start in DUMP_START.finditer(text + ahead):
@@ -74,7 +77,7 @@ def read_log(path: Path) -> Record:
             run.scan(text[position : start.start()], "")
             starts, position = starts + 1, start.start()
             if starts > 1:
-                run = _Run()
+                run = _Run(run.logged.versions)  # which come before the dump
             run.in_dump = run.began = True
         run.scan(text[position:], ahead)
     if starts > 1:
@@ -112,9 +115,9 @@ def _crashes(text: str, since: int) -> Iterator[int]:
 
 
 class _Run:
-    def __init__(self) -> None:
+    def __init__(self, versions: dict[str, str]) -> None:
         self.in_dump = self.began = False
-        self.logged, self._dump = Logged(), ""
+        self.logged, self._dump = Logged(versions=versions), ""
         self._losses = Losses(SOURCE, averaged=True)
         self._peaks: dict[tuple[int, bool], Peaks] = {}
         self._largest_loss = 0.0
@@ -136,6 +139,7 @@ class _Run:
         for found in _MEMORY.finditer(squeezed):
             if found.start() < limit:
                 self._add_memory(found)
+        self.logged.versions |= {_PROJECTS[project]: version for project, version in _VERSION.findall(text)}
         self._scan_beginning(text + ahead, squeezed)
         self._scan_ending(text + ahead, len(text))
 

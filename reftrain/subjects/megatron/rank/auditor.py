@@ -28,6 +28,11 @@ def _holds_handle(group: Any, kind: _Kind) -> bool:
     return getattr(group, _HANDLES[kind][1], None) is not None
 
 
+def _is_read_in_fp8(named: Named) -> bool:
+    """Whether or not it is kept in FP8. A layer knows this only once it has run."""
+    return named.attribute.startswith("weight") and named.tensor.dim() > 1 and getattr(named.module, "fp8", False)
+
+
 @dataclass(frozen=True)
 class _Started:
     """A bucket group's collective, whose outcome is not yet due."""
@@ -87,8 +92,7 @@ class Auditor:
     def _compare(self, named: Named, way: str) -> None:
         watch, form = self._probe.weights, self._adapter.format_of(named.name)
         shape = as_matrix(named.tensor)
-        is_gemm_weight = named.attribute.startswith("weight") and named.tensor.dim() == 2
-        if not (is_gemm_weight and getattr(named.module, "fp8", False)):
+        if not (_is_read_in_fp8(named) and named.tensor.dim() == 2):
             if way == "rowwise":
                 watch.saw_values(named.name, 0, named.tensor.detach().view(shape))
             return
@@ -142,6 +146,10 @@ class Auditor:
 
     def step_ended(self) -> None:
         self._settle(lambda started: started.kind == "reduce")
+        if parameters := self._adapter.parameters.values():
+            quantized = sum(named.tensor.numel() for named in parameters if _is_read_in_fp8(named))
+            plain = sum(named.tensor.numel() for named in parameters) - quantized
+            self._probe.audit.elements.update(quantized=quantized, plain=plain)
 
     def run_ended(self) -> None:
         """A last gather may rightly be left in flight, since nothing will read it."""

@@ -10,8 +10,9 @@ from reftrain.errors import InputError
 from reftrain.files import read_as
 from reftrain.record.expected import Expected
 from reftrain.record.model import Record
-from reftrain.subjects.megatron.estimate.explain import load_advice, predicted_savings
+from reftrain.subjects.megatron.estimate.explain import LOAD_FIX, has_load_fix, predicted_load, predicted_savings
 from reftrain.subjects.megatron.logs.arguments import UNDER_TEST, Arguments
+from reftrain.subjects.megatron.releases.known import newer_than_known, release_of_dump
 
 # Restated here, so that Megatron's own choice can be wrong.
 _FP8_LAYERS = r"\.linear_\w+\.weight\d*( |$)"
@@ -27,17 +28,24 @@ def with_expectations(record: Record) -> Record:
         absent["losses"] = "no file of the run has a loss"
     if not record.peaks and not (record.logged and record.logged.ran_out_of_memory):
         absent["peaks"] = ADVICE
+    counts = {rank.rank: rank.audit.elements for rank in record.ranks if rank.audit and rank.audit.elements}
+    is_counted = bool(counts) and len(counts) == len(record.ranks)
     savings: dict[int | None, int] = {}
     try:
-        savings = predicted_savings(record)
+        savings = _counted_savings(counts, arguments) if is_counted else predicted_savings(record)
     except InputError as error:
-        absent["saving"] = f"the formulas predict nothing here: {error}"
+        absent["saving"] = f"the saving cannot be predicted here: {error}"
+    advice = []
+    if record.resumed and not has_load_fix(record):
+        # The probe itself lists what a load holds.
+        advice = [LOAD_FIX] if is_counted else [*predicted_load(record), LOAD_FIX]
 
     mixed_precision = arguments.switch("first_last_layers_bf16") or arguments.text("te_precision_config_file")
     if mixed_precision:
         absent.setdefault("features", "the flags leave some layers out of FP8")
     if not any(seen.oracle for rank in record.ranks if rank.audit for seen in rank.audit.phases):
         absent.setdefault("oracle", "the run was made without the oracle")
+    versions = (record.logged.versions if record.logged else {}) | record.environment
     expected = Expected(
         settings=arguments.deciding(),
         under_test=UNDER_TEST,
@@ -49,7 +57,8 @@ def with_expectations(record: Record) -> Record:
         load_folder=arguments.text("load"),
         load_step=arguments.count("ckpt_step"),
         loads_moments=not (arguments.switch("no_load_optim") or arguments.switch("finetune")),
-        load_advice=load_advice(record),
+        load_advice=advice,
+        warnings=newer_than_known(versions.get("megatron"), versions.get("transformer_engine")),
         finetunes=bool(arguments.switch("finetune")),
         asynchronous_save=bool(arguments.switch("async_save")),
         timeline=arguments.timeline(),
@@ -63,6 +72,23 @@ def with_expectations(record: Record) -> Record:
         deterministic=bool(arguments.switch("deterministic_mode")) or is_emulated(record),
     )
     return replace(record, expected=expected, absent=absent)
+
+
+def _counted_savings(counts: dict[int, dict[str, int]], arguments: Arguments) -> dict[int | None, int]:
+    """Gather drops the bf16 copy of each quantized element. `counts` are each rank's, and None is the last rank."""
+    if arguments.switch("use_megatron_fsdp") or arguments.switch("use_torch_fsdp2"):
+        raise InputError("with FSDP, a rank does not hold its weights whole")
+    recipe, release = arguments.text("fp8_recipe"), release_of_dump(arguments)
+    if recipe == "delayed" and arguments.switch("use_precision_aware_optimizer"):
+        raise InputError("the precision-aware optimizer keeps larger masters for FP8 weights than for bf16 ones")
+    # A dropped orientation is one byte more.
+    for_quantized = 3 if recipe == "blockwise" and release.update_drops_blockwise_columns else 2
+    for_plain = -2 if recipe == "mxfp8" and release.reuse_holds_plain_weights_twice else 0
+    savings: dict[int | None, int] = {
+        rank: for_quantized * elements.get("quantized", 0) + for_plain * elements.get("plain", 0)
+        for rank, elements in counts.items()
+    }
+    return savings | {None: savings[max(counts)]}
 
 
 def is_emulated(record: Record) -> bool:

@@ -33,7 +33,7 @@ from reftrain.subjects.megatron.logs.stdout import read_log
 from reftrain.subjects.megatron.rank.hooks import Listener
 from reftrain.subjects.megatron.rank.main import PROBED, InRank, Orders, ProbeSettings, observer_in
 from reftrain.subjects.megatron.rank.start import BOOT, Emulation, environment_with, native_command
-from reftrain.subjects.megatron.releases.known import release_of, series
+from reftrain.subjects.megatron.releases.known import newer_than_known, release_of, series
 from reftrain.subjects.megatron.releases.sources import (
     OUR_ENTRY_SCRIPT,
     cache_folder,
@@ -162,12 +162,11 @@ class Megatron(Subject):
         try:
             self._run(Orders(str(entry), job.words, listeners, self._settings.load_fix), job.ranks, folder, logs)
         except RunError as error:
-            if not self._launcher:
-                raise
+            newer = newer_than_known(self.source.version, self.engine.version if self.engine else None)
             # A launcher's own last words seldom give the cause.
-            endings = (read_log(log).logged for log in sorted(logs.glob("*.log")))
+            endings = (read_log(log).logged for log in sorted(logs.glob("*.log")) if self._launcher)
             causes = dict.fromkeys(ending.crash for ending in endings if ending and ending.crash)
-            raise RunError("\n".join([*causes, str(error)])) from None
+            raise RunError("\n".join([*causes, str(error), *newer])) from None
         # The last checkpoint is of no use, and may be very large.
         shutil.rmtree(iteration_folder(self.checkpoints(case.name), STEPS), ignore_errors=True)
         write_record(self._record_of(case, folder), record)
