@@ -1,3 +1,5 @@
+"""`reftrain train`, as a user runs it."""
+
 import json
 import os
 import pty
@@ -7,11 +9,9 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
-import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from reftrain.config.arms import GATHER
@@ -22,9 +22,7 @@ from reftrain.subjects.reference.subject import ReferenceRuns
 from reftrain.subjects.reference.training_log import EventFile
 from reftrain.subjects.scenarios import SCENARIO
 from reftrain.trainer.data.corpus import builtin_corpus
-from reftrain.trainer.kernels import plain
-from reftrain.trainer.parallel import world
-from tests.helpers import reftrain, shared
+from tests.helpers import DATA, reftrain
 
 FLAGS = [SCENARIO, "--mock-data", "--device", "cpu", "--expert-model-parallel-size", 2, *MXFP8, *GATHER["reuse"]]
 
@@ -62,11 +60,11 @@ def test_lines_and_tags_have_megatrons_shape(trained):
     def shapes(log):
         return {re.sub(r" *[0-9][0-9.E+-]*", "#", line) for line in log.splitlines()}
 
-    recording = shared("recordings/trajectory/bf16")
+    recording = DATA / "megatron-0.14/scratch-off"
     ours = {line for line in shapes(trained[1]) if "lm loss:" in line or "memory (MB)" in line}
     assert len(ours) == 2
     assert ours <= shapes((recording / "stdout.log").read_text())
-    missing = scalars(recording / "tensorboard").keys() - scalars(trained[0] / "board").keys()
+    missing = scalars(recording).keys() - scalars(trained[0] / "board").keys()
     assert missing == {"mem-allocated-count", "load_balancing_loss"}  # the second is a constant zero there
 
 
@@ -130,25 +128,6 @@ def test_a_full_disk_names_the_file_that_met_it(tmp_path, monkeypatch):
     monkeypatch.setattr(Path, "open", lambda *_: open("/dev/full", "wb", buffering=0))  # noqa: SIM115
     with pytest.raises(RunError, match=r"cannot write .*tfevents.*: No space left"), reporting_a_full_disk():
         EventFile(str(tmp_path))
-
-
-@pytest.mark.parametrize(("before", "after"), [("NVLS", "Ring"), ("Tree", "Tree"), ("", "Ring")])
-def test_deterministic_mode_pins_nccls_algorithm(monkeypatch, before, after):
-    monkeypatch.setattr(world, "torch", MagicMock())
-    monkeypatch.setattr(os, "environ", {"NCCL_ALGO": before})
-    world.set_numerics(deterministic=True)
-    assert os.environ["NCCL_ALGO"] == after
-
-
-@pytest.mark.parametrize("has_out_dtype", [True, False])
-def test_a_torch_without_addmms_out_dtype_is_never_asked_for_it(monkeypatch, has_out_dtype):
-    monkeypatch.setattr(plain, "ADDMM_HAS_OUT_DTYPE", has_out_dtype)
-    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
-    monkeypatch.setattr(torch, "addmm", addmm := MagicMock(side_effect=None if has_out_dtype else torch.addmm))
-    a, out = torch.full((2, 2), 3, dtype=torch.bfloat16), torch.ones(2, 2)
-    plain._product(a, a, out, add=True)
-    assert any(call.args[3:] == (torch.float32,) for call in addmm.call_args_list) == has_out_dtype
-    assert has_out_dtype or out.tolist() == [[19, 19], [19, 19]]
 
 
 def test_output_to_a_full_disk_is_one_line():

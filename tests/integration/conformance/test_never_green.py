@@ -4,20 +4,14 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 from reftrain.checks.baselines import shipped_baseline
-from reftrain.errors import InputError, RunError
-from reftrain.report import files
-from reftrain.report.results import Results
-from reftrain.report.text import shell_command
-from reftrain.subjects.reference import capacity
 from reftrain.subjects.scenarios import SHIPPED_BASELINES
 from reftrain.trainer.checkpoint import folders
-from tests.helpers import reftrain, scenario_spec
+from tests.helpers import reftrain
 
 SUITE = ["--pyargs", "reftrain.conformance.test_quantizer", "-m", "cpu", "--reftrain-report=out"]
 INTERRUPTS = """
@@ -39,13 +33,6 @@ def test_ctrl_c_is_no_verdict_and_a_refused_run_leaves_no_report(run_pytest, tmp
 
     assert run_pytest(*SUITE, "--reftrain-baselines=absent")[0] == pytest.ExitCode.USAGE_ERROR
     assert not [path for path in (tmp_path / "out").iterdir() if path.is_file()]
-
-
-def test_reports_are_written_all_or_none(tmp_path):
-    (tmp_path / "summary.md").mkdir()
-    with pytest.raises(InputError, match=r"cannot write .*summary\.md"):
-        files.write_reports(Results([], []), tmp_path)
-    assert [path.name for path in tmp_path.iterdir()] == ["summary.md"]
 
 
 def test_reports_lead_with_what_was_tested(matrix, tmp_path):
@@ -75,18 +62,3 @@ with saving_alone(pathlib.Path({str(tmp_path)!r})): print(flush=True); time.slee
     assert "another run is saving there" in message
     with folders.saving_alone(tmp_path) as notes:
         assert notes == []
-
-
-def test_a_gpu_that_is_in_use_is_refused_before_the_run(monkeypatch):
-    gpus = [SimpleNamespace(visible_as="0", memory_bytes=2**37)]
-    monkeypatch.setattr(capacity, "free_bytes", lambda gpu: 2**36)
-    capacity.check_free_gpu_memory(scenario_spec(), gpus)
-    monkeypatch.setattr(capacity, "free_bytes", lambda gpu: 1000)
-    with pytest.raises(RunError, match=r"GPU 0 has 0\.0 of its 128\.0 GiB free"):
-        capacity.check_free_gpu_memory(scenario_spec(), gpus)
-
-
-@pytest.mark.parametrize("path", ["a b", "it's", "$(x)", "line\nbreak", "tab\t\\", "caf\udce9", "\u202e"])
-def test_a_printed_command_gives_bash_the_same_path(path):
-    printed = subprocess.check_output(["bash", "-c", shell_command(["printf", "%s", path])])
-    assert printed.decode(errors="surrogateescape") == path

@@ -8,7 +8,7 @@ import pytest
 
 from reftrain.cli import main
 from reftrain.subjects.scenarios import GB200
-from tests.helpers import shared
+from tests.helpers import DATA, shared
 
 MIB = 2**20
 # The job of the H100 recordings, as changes to the GB200 model.
@@ -40,7 +40,7 @@ def test_the_reported_peaks(explain, source):
 
 @pytest.mark.parametrize("source", ["ours", "resume-on", "scratch-off"])
 def test_the_recorded_peaks(explain, source):
-    found = explain(GB200, RECORDED) if source == "ours" else explain(shared(f"recordings/memory/{source}/launch.sh"))
+    found = explain(GB200, RECORDED) if source == "ours" else explain(DATA / f"megatron-0.14/{source}/stdout.log")
     assert mib(found, "load_peak_bytes") == pytest.approx([3587.315, 3789.382], abs=0.1)
     # Workspaces are in both recorded figures, and not in ours.
     off, on = mib(found, "resident_bytes", "scratch")

@@ -1,0 +1,103 @@
+"""From a launch file to the flags of the suite's runs on Megatron."""
+
+import pytest
+
+from reftrain.errors import InputError
+from reftrain.runner.settings import Settings
+from reftrain.subjects.megatron.releases.sources import megatron_source
+from reftrain.subjects.megatron.suite.cases import cases_of
+from reftrain.subjects.megatron.suite.scenario import Hardware, Scenario
+from reftrain.subjects.megatron.suite.subject import Megatron
+from tests.helpers import DATA, shared
+
+CHECKOUT = DATA / "stand-in-megatron"
+SOURCE = megatron_source(str(CHECKOUT), print)
+
+
+def scenario_of(tmp_path, text, *custom, capability=9):
+    (script := tmp_path / "job.sh").write_text(text)
+    return Scenario(SOURCE, script, custom, Hardware(capability=capability))
+
+
+def line(scenario, name):
+    case = next(case for case in cases_of(scenario.job.gather, (), parallel=True) if case.name == name)
+    return f"{' '.join(scenario.job_of(case).words)} "
+
+
+def test_unknown_flags_pass_through_as_they_were_spelled_and_folders_do_not(tmp_path):
+    flags = "--my_fork-flag a -1 --moe-router-padding-for-quantization --save $(date) --load x --wandb-project y"
+    scenario = scenario_of(
+        tmp_path, f"torchrun --nnodes 2 --nproc_per_node 4 $ROOT/pretrain_gpt.py {flags}", "--another", "b"
+    )
+    assert line(scenario, "scratch-off").startswith("--my_fork-flag a -1 --moe-router-padding-for-quantization --")
+    assert "--another b " in line(scenario, "scratch-off")
+    assert not {"--save", "--load", "--wandb-project"} & set(line(scenario, "resume-on").split())
+    assert (scenario.job.ranks, scenario.job.entry, SOURCE.version) == (8, CHECKOUT / "pretrain_gpt.py", "0.14.0")
+
+
+@pytest.mark.parametrize(
+    ("flags", "capability", "recipe", "reuses"),
+    [
+        ("--fp8-format e4m3 --fp8-recipe mxfp8 --reuse-grad-buf-for-mxfp8-param-ag", 9, "blockwise", False),
+        ("--fp8-format e4m3 --fp8-recipe mxfp8", None, "mxfp8", True),
+        ("--fp8-format hybrid --fp8-recipe tensorwise", 9, "tensorwise", False),
+        ("--bf16", 9, "blockwise", False),
+        ("--bf16", 10, "mxfp8", True),
+    ],
+)
+def test_the_recipe_follows_the_hardware(tmp_path, flags, capability, recipe, reuses):
+    scenario = scenario_of(tmp_path, f"python pretrain_gpt.py {flags}", capability=capability)
+    assert f"--fp8-recipe {recipe} " in line(scenario, "scratch-off")
+    assert "--fp8-param-gather" not in line(scenario, "scratch-off")
+    assert ("--fp8-param-gather" in line(scenario, "resume-on"), "--reuse" in line(scenario, "resume-on")) == (
+        True,
+        reuses,
+    )
+
+
+def test_a_long_schedule_keeps_its_shape_and_exports_are_passed_on(tmp_path):
+    script = "export A=1 MASTER_ADDR=far B=$(date); C=2; D=3; export D\nE=4 python pretrain_gpt.py --train-iters 500000"
+    scenario = scenario_of(tmp_path, script)
+    assert "--train-iters 100 " in line(scenario, "repeat")
+    assert "--lr-decay-iters 500000 " in line(scenario, "repeat")
+    environment = scenario.job.environment
+    assert {name: environment.get(name) for name in "ABCDE"} == {"A": "1", "B": None, "C": None, "D": "3", "E": "4"}
+    assert "MASTER_ADDR" not in environment
+
+
+def test_the_reporters_script_needs_only_what_it_cannot_know():
+    scenario = Scenario(
+        SOURCE, shared("launch/gb200-report.sh"), ["--mock-data", "--ranks", "4"], Hardware(capability=10)
+    )
+    assert "--fp8-param-gather --reuse-grad-buf-for-mxfp8-param-ag " in line(scenario, "resume-on-overlap")
+
+
+@pytest.mark.parametrize(
+    ("script", "given", "runs_with"), [("1.0", [], "1000"), ("0", [], "0"), ("1.0", ["--clip-grad", "2"], "2")]
+)
+def test_under_emulation_clipping_bites_only_if_asked(tmp_path, script, given, runs_with):
+    model = "--num-layers 2 --hidden-size 64 --num-attention-heads 4 --seq-length 64"
+    (path := tmp_path / "job.sh").write_text(f"python pretrain_gpt.py {model} --clip-grad {script}")
+    scenario = Scenario(SOURCE, path, given, Hardware(emulated=True))
+    assert f"--clip-grad {runs_with} " in line(scenario, "scratch-on")
+    assert any("Clipping" in change for change in scenario.changes) == (runs_with == "1000")
+
+
+def test_what_cannot_be_known_is_refused(tmp_path):
+    with pytest.raises(InputError, match="--theirs cannot be known"):
+        line(scenario_of(tmp_path, "python pretrain_gpt.py --theirs $(date)"), "repeat")
+    with pytest.raises(InputError, match="not a Megatron-LM checkout"):
+        megatron_source(str(tmp_path), print)
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("", "too large for the oracle"),
+        ("--tensor-model-parallel-size 2", "--tensor-model-parallel-size 2 is not supported"),
+        ("--multi-latent-attention", "not supported: --multi-latent-attention"),
+    ],
+)
+def test_a_job_that_the_oracle_does_not_know_is_skipped_without_a_run(tmp_path, flags, reason):
+    subject = Megatron(tmp_path, "gpu", Settings(megatron=str(DATA / "stand-in-megatron"), flags=flags))
+    assert reason in subject.why_impossible(next(check for check in subject.checks if check.kind == "Oracle"))
