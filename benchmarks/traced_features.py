@@ -83,8 +83,9 @@ def main() -> None:
         for name, flags in features.items():
             if any(fnmatch(name, pattern) for pattern in options.patterns):
                 job = job_of(f"{BASE} {flags}".split(), megatron)
-                environment = job.environment | {"NVTE_CPU_OFFLOAD_V1": "1" if "fine-grained" in name else "0"}
-                traces += scratch_and_resumed(replace(job, environment=environment), name, job.stages - 1)
+                exported = {"NVTE_CPU_OFFLOAD_V1": "1" if "fine-grained" in name else "0"}
+                job = replace(job, launch=replace(job.launch, exported=exported))
+                traces += scratch_and_resumed(job, name, job.stages - 1)
         outcomes = run_traces(megatron, gpu, traces)
         for trace, first, second in zip(traces[::2], outcomes[::2], outcomes[1::2], strict=True):
             peak = first.footprint and first.footprint.peak_bytes

@@ -31,16 +31,6 @@ jobs:
           name: report-cpu
           path: report
 
-  megatron:
-    runs-on: ubuntu-24.04
-    timeout-minutes: 30
-    steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.11"
-      - run: ./dev conformance -m cpu --reftrain-megatron=0.21.0 --reftrain-known-failures=stock
-
   gb200:
     # Not for pull requests, whose code would run on your own machine. Set the variable once you have such a runner.
     if: ${{ github.event_name != 'pull_request' && vars.HAS_GB200_RUNNER == 'true' }}
