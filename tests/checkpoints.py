@@ -6,7 +6,7 @@ from reftrain.subjects.reference.start import find_resume
 from reftrain.trainer.checkpoint import tensors as checkpoint
 from reftrain.trainer.checkpoint.resume import tensor_shapes
 from reftrain.trainer.parallel.buckets import Piece
-from tests.helpers import DATA
+from tests.helpers import DATA, job_of
 
 STORED = DATA / "megatron-checkpoints"
 NO_OUTPUT = ["--without", "save", "--without", "tensorboard-dir", "--device", "cpu"]
@@ -17,6 +17,10 @@ def flags_of(name, more="", load=None):
     ours += " --without moe-layer-freq --distributed-timeout-minutes 10"
     load = load or STORED / name / "checkpoint"
     return [STORED / name / "launch.sh", *NO_OUTPUT, *ours.split(), "--load", load, *more.split()]
+
+
+def plan(name, more="", load=None):
+    return find_resume(job_of(flags_of(name, more, load)).spec)
 
 
 def load_whole(spec):

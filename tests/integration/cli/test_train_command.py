@@ -18,11 +18,13 @@ from reftrain.config.arms import GATHER
 from reftrain.errors import RunError, reporting_a_full_disk
 from reftrain.files import write_text
 from reftrain.subjects.reference.cases import MXFP8
+from reftrain.subjects.reference.start import train
 from reftrain.subjects.reference.subject import ReferenceRuns
 from reftrain.subjects.reference.training_log import EventFile
 from reftrain.subjects.scenarios import SCENARIO
 from reftrain.trainer.data.corpus import builtin_corpus
-from tests.helpers import DATA, reftrain
+from reftrain.trainer.events import Listener
+from tests.helpers import DATA, job_of, reftrain
 
 FLAGS = [SCENARIO, "--mock-data", "--device", "cpu", "--expert-model-parallel-size", 2, *MXFP8, *GATHER["reuse"]]
 
@@ -135,3 +137,13 @@ def test_output_to_a_full_disk_is_one_line():
         command = [sys.executable, "-m", "reftrain", "train", "--help"]
         done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
     assert (done.returncode, done.stderr) == (3, "reftrain: error: cannot write the output: No space left on device\n")
+
+
+class Greedy(Listener):
+    def gradients_ready(self, trainer):
+        trainer.buckets[0].grads.new_empty(2**58)
+
+
+def test_running_out_of_memory_later_is_one_line():
+    with pytest.raises(RunError, match=r"\Arank 0 ran out of memory \(.*allocate.*\). Give smaller sizes.*\Z"):
+        train(job_of("--device cpu --train-iters 1"), [Greedy])

@@ -7,14 +7,11 @@ import numpy as np
 import pytest
 
 from reftrain.config.launch_files import shell_words
-from reftrain.errors import RunError
 from reftrain.subjects.megatron.job.launch import read_launch
 from reftrain.subjects.reference import capacity, start
 from reftrain.subjects.reference.job import BUILT_IN
-from reftrain.subjects.reference.start import train
 from reftrain.trainer.data import build
 from reftrain.trainer.data.samples import Samples, check_parts, split_corpus
-from reftrain.trainer.events import Listener
 from tests.helpers import job_of
 
 RUN = "python pretrain_gpt.py --num-layers 2"
@@ -103,16 +100,6 @@ def test_a_jobs_memory_limit_counts(tmp_path, monkeypatch, line, file):
     assert capacity.host_bytes() > 2**20
     (tmp_path / file).write_text("1048576\n")
     assert capacity.host_bytes() == 2**20
-
-
-class Greedy(Listener):
-    def gradients_ready(self, trainer):
-        trainer.buckets[0].grads.new_empty(2**58)
-
-
-def test_running_out_of_memory_later_is_one_line():
-    with pytest.raises(RunError, match=r"\Arank 0 ran out of memory \(.*allocate.*\). Give smaller sizes.*\Z"):
-        train(job_of("--device cpu --train-iters 1"), [Greedy])
 
 
 def test_a_corpus_cut_inside_a_character(tmp_path, refusal):

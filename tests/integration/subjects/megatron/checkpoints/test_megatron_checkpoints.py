@@ -1,12 +1,13 @@
 """Resuming from checkpoints that Megatron wrote, judged by the steps that Megatron took next."""
 
 import json
+import shutil
 
 import pytest
 
 from reftrain.checks import memory
 from reftrain.subjects.reference.subject import ReferenceRuns
-from tests.checkpoints import NO_OUTPUT, STORED, flags_of
+from tests.checkpoints import NO_OUTPUT, STORED, flags_of, plan
 from tests.helpers import shared
 
 # Relative: the first step's loss, its gradient norm, and every step's loss.
@@ -67,3 +68,14 @@ def test_another_layout_with_gather_loads_the_same_state(runs):
     record = runs.get("gather", flags_of("0.14", f"{MXFP8} {layout}"))
     assert record.state("load").digest == runs.get("0.14", flags_of("0.14")).state("load").digest
     assert memory.load_stays_near_rest(record).passed
+
+
+def test_a_flipped_bit_in_a_tensor_is_named(refusal, tmp_path):
+    copy = shutil.copytree(STORED / "0.14/checkpoint", tmp_path / "checkpoint")
+    resume = plan("0.14", load=copy)
+    chunk = resume.chunks["exp_avg.head"][0]
+    data = bytearray(chunk.extent.path.read_bytes())
+    data[data.index(next(chunk.read())[1].tobytes(), chunk.extent.offset)] ^= 1
+    chunk.extent.path.write_bytes(data)
+    message = refusal("train", *flags_of("0.14", load=copy))
+    assert f"optimizer.state.exp_avg.output_layer.weight from {chunk.extent.path}: its checksum" in message

@@ -8,15 +8,9 @@ import sys
 import pytest
 import torch
 
-from reftrain.subjects.reference.start import find_resume
 from reftrain.trainer.checkpoint.archive import Extent, open_archive
 from reftrain.trainer.checkpoint.index import Box, read_regions
-from tests.checkpoints import STORED, flags_of
-from tests.helpers import job_of
-
-
-def plan(name, more="", load=None):
-    return find_resume(job_of(flags_of(name, more, load)).spec)
+from tests.checkpoints import STORED, flags_of, plan
 
 
 def whole(resume, name, shape):
@@ -156,13 +150,3 @@ def test_a_truncated_or_missing_file_is_named(refusal, copy, name):
     assert name in refusal("train", *flags_of("0.14", load=copy))
     path.unlink()
     assert name in refusal("train", *flags_of("0.14", load=copy))
-
-
-def test_a_flipped_bit_in_a_tensor_is_named(refusal, copy):
-    resume = plan("0.14", load=copy)
-    chunk = resume.chunks["exp_avg.head"][0]
-    data = bytearray(chunk.extent.path.read_bytes())
-    data[data.index(next(chunk.read())[1].tobytes(), chunk.extent.offset)] ^= 1
-    chunk.extent.path.write_bytes(data)
-    message = refusal("train", *flags_of("0.14", load=copy))
-    assert f"optimizer.state.exp_avg.output_layer.weight from {chunk.extent.path}: its checksum" in message
