@@ -4,7 +4,7 @@ import errno
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
@@ -42,11 +42,17 @@ def reporting_a_full_disk() -> Iterator[None]:
         raise RunError(f"cannot write {error.filename or 'the output'}: {error.strerror}") from error
 
 
+# Each is told why the process is about to be stopped.
+before_stopping: list[Callable[[RunError], None]] = []
+
+
 def stop_process(cause: str) -> NoReturn:
     """For a rank that must not go on. Libraries catch exceptions and take another road, which would then be judged."""
     try:
         sys.stdout.flush()
         traceback.print_stack(sys._getframe(1))
         print(cause, file=sys.stderr, flush=True)
+        for tell in before_stopping:
+            tell(RunError(cause))
     finally:
         os._exit(RunError.exit_status)

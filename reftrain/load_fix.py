@@ -488,7 +488,9 @@ class _StateKeeper:
         self._adam, self._stock, self._torch = adam, type(adam), torch
 
     def state_dict(self) -> Any:
-        """The stored tensors themselves, since Megatron only hands them back."""
+        """The stored tensors themselves, if they mean the same without a scale: a caller may write values into them."""
+        if {self._torch.float16, self._torch.uint8} & set(self._adam.name_to_dtype_map.values()):
+            return self._stock.state_dict(self._adam)
         return self._torch.optim.Optimizer.state_dict(self._adam)
 
     def load_state_dict(self, state_dict: Any) -> None:

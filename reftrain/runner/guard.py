@@ -12,17 +12,17 @@ Python child processes install it again, so it imports no torch.
 import builtins
 import ctypes
 import functools
-import io
 import json
 import os
 import struct
+import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 from reftrain.errors import stop_process
 from reftrain.probe.hooks import after_import
@@ -32,6 +32,7 @@ from reftrain.runner.mirrors import CannotCopyError, Mirrors
 PATH_EVENT = "reftrain.path"
 _VARIABLE = "REFTRAIN_GUARD"
 _DEVICES = ("/dev/", "/proc/")
+_NOT_PATHS = ("", b"", ":memory:")
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 # Python imports this as it starts. The environment's own module of that name still runs.
 _SITECUSTOMIZE = """\
@@ -47,28 +48,47 @@ if theirs:
 """
 
 Place = Callable[[Mirrors, str], str]
-# For each function of `os`, its first parameters, and where each path among them is taken to be.
-_PLACES: dict[str, dict[str, Place | None]] = {
-    **{name: {"path": Mirrors.contents} for name in ("stat", "lstat", "access", "listdir", "scandir")},
-    **{name: {"path": Mirrors.entry} for name in ("readlink", "chdir", "statvfs", "listxattr", "getxattr")},
+
+
+def _on_opening(arguments: Mapping[str, Any]) -> Place:
+    if "flags" in arguments:
+        writes, empties = arguments["flags"] & _WRITING, arguments["flags"] & os.O_TRUNC
+    else:
+        writes, empties = set("wax+") & set(arguments.get("mode", "r")), "w" in arguments.get("mode", "r")
+    return Mirrors.emptied if empties else Mirrors.copy if writes else Mirrors.entry
+
+
+# For each function of `os`, its first parameters, and where the path in each is taken to be.
+_OF_OS: dict[str, dict[str, Place | None]] = {
+    **{name: {"path": Mirrors.entry} for name in ("stat", "lstat", "access", "readlink", "chdir", "statvfs")},
+    **{name: {"path": Mirrors.entry} for name in ("listxattr", "getxattr")},
     **{name: {"path": Mirrors.copy} for name in ("truncate", "chmod", "chown", "utime", "setxattr")},
-    **{name: {"path": Mirrors.slot} for name in ("remove", "unlink")},
+    **{name: {"path": Mirrors.vacancy} for name in ("mkdir", "mkfifo", "mknod")},
+    **{name: {"path": Mirrors.removable} for name in ("remove", "unlink")},
     **{name: {"src": Mirrors.movable, "dst": Mirrors.slot} for name in ("rename", "replace")},
-    "link": {"src": Mirrors.movable, "dst": Mirrors.vacancy},
+    "link": {"src": Mirrors.copy, "dst": Mirrors.vacancy},
     "symlink": {"src": None, "dst": Mirrors.vacancy},
-    "open": {"path": Mirrors.copy, "flags": None},  # which decide, in `_place_to_open`
-    "mkdir": {"path": Mirrors.vacancy},
     "rmdir": {"path": Mirrors.removable_folder},
+    "open": {"path": Mirrors.copy, "flags": None},  # see `_on_opening`
 }
 _ON_A_LINK_ITSELF = {"lstat", "readlink", "remove", "unlink", "rename", "replace", "symlink", "mkdir", "rmdir"}
-# For each audit event that changes files, where each path is among its arguments, and where the path's dir_fd.
-_CHANGES: dict[str, dict[int, int | None]] = {
-    **{name: {0: None} for name in ("open", "os.truncate", "os.setxattr", "os.removexattr")},
-    **{name: {0: 1} for name in ("os.remove", "os.rmdir")},
-    **{name: {0: 2} for name in ("os.mkdir", "os.chmod")},
-    **{name: {0: 3} for name in ("os.chown", "os.utime")},
-    **{name: {0: 2, 1: 3} for name in ("os.rename", "os.link")},
-    "os.symlink": {1: 2},
+# Likewise for the libraries that open a path in compiled code.
+_OF_LIBRARIES: list[tuple[str, str, dict[str, Place | None]]] = [
+    ("torch.serialization", "_open_zipfile_writer", {"name_or_buffer": Mirrors.emptied}),
+    ("safetensors", "serialize_file", {"tensor_dict": None, "filename": Mirrors.emptied}),
+    ("safetensors", "safe_open", {"filename": Mirrors.entry}),
+    ("sqlite3", "connect", {"database": Mirrors.copy}),
+]
+# The arguments of each audit event that changes files. A "path" is relative to the "dir_fd" of the same number.
+_CHANGES = {
+    "open": "path mode flags",
+    **dict.fromkeys(("os.truncate", "os.setxattr", "os.removexattr"), "path"),
+    **dict.fromkeys(("os.remove", "os.rmdir"), "path dir_fd"),
+    **dict.fromkeys(("os.mkdir", "os.chmod"), "path mode dir_fd"),
+    **dict.fromkeys(("os.rename", "os.link"), "path path2 dir_fd dir_fd2"),
+    "os.chown": "path uid gid dir_fd",
+    "os.utime": "path times ns dir_fd",
+    "os.symlink": "target path dir_fd",
 }
 
 
@@ -80,6 +100,7 @@ _thread = _Thread()
 _handlers: dict[str, list[Callable[..., None]]] = {}
 _mirrors = Mirrors("")
 _writable: tuple[str, ...] = ()
+_settings = ""  # in JSON: the folder of our sitecustomize, and then the writable ones
 
 
 def install(folder: Path, caches: Sequence[Path]) -> None:
@@ -96,26 +117,34 @@ def _install(folder: Path, caches: Sequence[Path]) -> None:
     temporary = f"/proc/{os.getpid()}/fd/{os.open(folder / 'tmp', os.O_RDONLY)}"
     site = tempfile.mkdtemp(dir=temporary)
     Path(site, "sitecustomize.py").write_text(_SITECUSTOMIZE.format(package_folder=str(Path(__file__).parents[2])))
-    inherited = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if not path.startswith("/proc/")]
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [site, *inherited]))
     os.environ["TMPDIR"] = tempfile.tempdir = temporary
-    os.environ[_VARIABLE] = json.dumps([os.path.realpath(own) for own in (folder, *caches)])
+    os.environ[_VARIABLE] = json.dumps([site, *(os.path.realpath(own) for own in (folder, *caches))])
     servers = _mirrors
     install_in_child()
+    os.environ.update(_for_a_child(os.environ))
     _mirrors.start_from(servers)
 
 
 def install_in_child() -> None:
-    global _mirrors, _writable
+    global _mirrors, _writable, _settings
     is_first = not _writable
-    _writable = tuple(os.path.join(folder, "") for folder in json.loads(os.environ[_VARIABLE]))
+    _settings = os.environ[_VARIABLE]
+    _writable = tuple(os.path.join(folder, "") for folder in json.loads(_settings)[1:])
     _mirrors = Mirrors(f"{_writable[0]}mirrors")
     sys.dont_write_bytecode |= not sys.pycache_prefix
     if is_first:
         _redirect_functions()
-        for event, places in _CHANGES.items():
-            on_event(event, functools.partial(_refuse_change, event, places))
+        for event in _CHANGES:
+            on_event(event, functools.partial(_refuse_change, event))
         sys.addaudithook(_hear)
+
+
+def _for_a_child(environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables with which Python installs the guard as it starts."""
+    site = json.loads(_settings)[0]
+    others = [path for path in environment.get("PYTHONPATH", "").split(os.pathsep) if not path.startswith("/proc/")]
+    path = os.pathsep.join(filter(None, [site, *others]))
+    return {_VARIABLE: _settings, "PYTHONPATH": path, "TMPDIR": environment.get("TMPDIR", os.path.dirname(site))}
 
 
 def on_event(event: str, handler: Callable[..., None]) -> None:
@@ -157,24 +186,27 @@ def _stop(path: str, why: str) -> NoReturn:
     stop_process(f"the job was stopped before it changed {path}: {why}")
 
 
-def _refuse_change(event: str, places: Mapping[int, int | None], *arguments: Any) -> None:
-    if event == "open" and (isinstance(arguments[0], int) or not arguments[2] & _WRITING):
+def _refuse_change(event: str, *values: Any) -> None:
+    arguments = dict(zip(_CHANGES[event].split(), values, strict=False))
+    is_open_already = isinstance(arguments["path"], int) and event in ("open", "os.truncate")
+    if is_open_already or not arguments.get("flags", _WRITING) & _WRITING:
         return
-    for place, dir_fd in places.items():
-        follow = event.removeprefix("os.") not in _ON_A_LINK_ITSELF
-        path = _real(arguments[place], None if dir_fd is None else arguments[dir_fd], follow=follow)
-        if is_protected(path):
-            _stop(path, "that write cannot be redirected")
+    follow = event.removeprefix("os.") not in _ON_A_LINK_ITSELF
+    for number in ("", "2"):
+        if f"path{number}" in arguments:
+            path = _real(arguments[f"path{number}"], arguments.get(f"dir_fd{number}"), follow=follow)
+            if is_protected(path):
+                _stop(path, "that write cannot be redirected")
 
 
 def _redirected(function: str, place: Place, path: Any, dir_fd: int | None = None, *, follow: bool = True) -> Any:
-    if _thread.is_in_guard or not isinstance(path, str | bytes | os.PathLike) or not os.fspath(path):
+    if _thread.is_in_guard or not isinstance(path, str | bytes | os.PathLike) or os.fspath(path) in _NOT_PATHS:
         return path
     if dir_fd is None:
         sys.audit(PATH_EVENT, function, path)
 
     def redirect() -> Any:
-        if place in (Mirrors.contents, Mirrors.entry) and not _mirrors.exist():
+        if place is Mirrors.entry and not _mirrors.exist():
             return path
         real = _real(path, dir_fd, follow=follow)
         try:
@@ -189,54 +221,93 @@ def _redirected(function: str, place: Place, path: Any, dir_fd: int | None = Non
     return unguarded(redirect)
 
 
-class _Redirecting:
+class _Wrapper:
     """Unlike a function, it does not become a method when a class keeps it, and nor does the built-in that it wraps."""
 
-    def __init__(self, function: Callable[..., Any], places: Mapping[str, Place | None]) -> None:
-        functools.update_wrapper(self, function)
-        self._function, self._places = function, places
+    def __init__(self, function: Callable[..., Any], call: Callable[..., Any], *first: object) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._call = functools.partial(call, function, *first)
 
     def __reduce__(self) -> str:
-        return self._function.__name__
+        return str(vars(self)["__name__"])
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        name = self._function.__name__
-        given = dict(zip(self._places, arguments, strict=False))
-        follow = options.get("follow_symlinks", name not in _ON_A_LINK_ITSELF)
-        for parameter, place in self._places.items():
-            holder = given if parameter in given else options
-            if name in ("listdir", "scandir") and holder.get(parameter) is None:
-                holder[parameter] = os.curdir
-            if place and parameter in holder:
-                place = _place_to_open(given | options) if name == "open" else place
-                dir_fd = options.get(f"{parameter}_dir_fd", options.get("dir_fd"))
-                holder[parameter] = _redirected(name, place, holder[parameter], dir_fd, follow=follow)
-        return self._function(*given.values(), *arguments[len(given) :], **options)
+        return self._call(*arguments, **options)
 
 
-def _place_to_open(arguments: Mapping[str, Any]) -> Place:
-    if "flags" in arguments:
-        writes, empties = arguments["flags"] & _WRITING, arguments["flags"] & os.O_TRUNC
-    else:
-        writes, empties = set("wax+") & set(arguments.get("mode", "r")), "w" in arguments.get("mode", "r")
-    return Mirrors.emptied if empties else Mirrors.copy if writes else Mirrors.contents
+def _call(function: Callable[..., Any], places: Mapping[str, Place | None], /, *arguments: Any, **options: Any) -> Any:
+    name, positional = function.__name__, dict(zip(places, arguments, strict=False))
+    given = positional | options
+    follow = options.get("follow_symlinks", name not in _ON_A_LINK_ITSELF)
+    for parameter, place in places.items():
+        if place and parameter in given:
+            dir_fd = options.get(f"{parameter}_dir_fd", options.get("dir_fd"))
+            place = _on_opening(given) if name == "open" else place
+            given[parameter] = _redirected(name, place, given[parameter], dir_fd, follow=follow)
+    first = [given.pop(parameter) for parameter in positional]
+    return function(*first, *arguments[len(first) :], **given)
+
+
+class _Listing:
+    """As much of what `os.scandir` gives as there is to it."""
+
+    def __init__(self, entries: Sequence[os.DirEntry[str]]) -> None:
+        self._entries = iter(entries)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> os.DirEntry[str]:
+        return next(self._entries)
+
+    __enter__ = __iter__
+
+    def close(self, *_: object) -> None: ...
+
+    __exit__ = close
+
+
+def _list(function: Callable[..., Any], path: Any = None) -> Any:
+    """`function` is `os.listdir` or `os.scandir`."""
+    path = os.curdir if path is None else path
+    placed = _redirected(function.__name__, Mirrors.entry, path)
+    if _thread.is_in_guard or placed is not path or isinstance(path, bytes) or not unguarded(_mirrors.exist):
+        return function(placed)
+    entries = unguarded(lambda: _mirrors.listing(_real(path, None, follow=True), list(os.scandir(path))))
+    return _Listing(entries) if function.__name__ == "scandir" else [entry.name for entry in entries]
+
+
+def _start_guarded(process: object, start: Callable[..., None], /, *arguments: Any, **options: Any) -> None:
+    """`subprocess.Popen`, whose caller may have made an environment of its own."""
+    environment = os.environ if options.get("env") is None else options["env"]
+    options["env"] = {**environment, **_for_a_child(environment)}
+    if options.get("cwd"):
+        options["cwd"] = _redirected("chdir", Mirrors.entry, options["cwd"])
+    start(process, *arguments, **options)
+
+
+def _redirect(module: object, name: str, places: Mapping[str, Place | None]) -> None:
+    setattr(module, name, _Wrapper(getattr(module, name), _call, places))
 
 
 def _redirect_functions() -> None:
-    for name, places in _PLACES.items():
-        function = getattr(os, name)
-        setattr(os, name, _Redirecting(function, places))
-        for supporting in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
-            if function in supporting:
-                supporting.add(getattr(os, name))
-    builtins.open = io.open = _Redirecting(open, {"file": Mirrors.copy, "mode": None})
-    after_import("torch.serialization", _redirect_torch_save)
+    originals, plain_open = vars(os).copy(), open
+    for name, places in _OF_OS.items():
+        _redirect(os, name, places)
+    vars(os).update({name: _Wrapper(originals[name], _list) for name in ("listdir", "scandir")})
+    for supporting in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+        supporting |= {
+            getattr(os, name) for name, function in originals.items() if callable(function) and function in supporting
+        }
 
-
-def _redirect_torch_save(serialization: Any) -> None:
-    """It opens a path in C++."""
-    open_writer = serialization._open_zipfile_writer
-    serialization._open_zipfile_writer = lambda file: open_writer(_redirected("open", Mirrors.emptied, file))
+    _redirect(builtins, "open", {"file": Mirrors.copy, "mode": None})
+    # These may have taken their own name for it already.
+    for module, name in {"io": "open", "bz2": "_builtin_open", "tarfile": "bltn_open"}.items():
+        if getattr(sys.modules.get(module), name, None) is plain_open:
+            setattr(sys.modules[module], name, open)
+    for module, name, places in _OF_LIBRARIES:
+        after_import(module, functools.partial(_redirect, name=name, places=places))
+    subprocess.Popen.__init__ = functools.partialmethod(_start_guarded, subprocess.Popen.__init__)  # type: ignore[assignment, method-assign]
 
 
 def restrict() -> None:

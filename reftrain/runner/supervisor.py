@@ -20,7 +20,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol, Self
 
-from reftrain.errors import InputError, ReftrainError, RunError, reporting_a_full_disk
+from reftrain.errors import InputError, ReftrainError, RunError, before_stopping, reporting_a_full_disk
 
 POLL_SECONDS = 0.03
 LAUNCHER = "the launcher"
@@ -63,6 +63,7 @@ class Supervisor:
         self.processes: dict[str, Process] = {}
         self._folder, self._timeout, self._has_logs = folder, timeout, has_logs
         self._logged_bytes, self._heard = 0, time.monotonic()
+        self._is_stopped = False
 
     def __enter__(self) -> Self:
         return self
@@ -102,6 +103,9 @@ class Supervisor:
 
     def stop(self) -> None:
         """Ranks with logs write their stacks on SIGTERM. Without logs they might save, and wait for a dead peer."""
+        if self._is_stopped:  # by now, a process's number may be another's
+            return
+        self._is_stopped = True
         try:
             if self._has_logs:
                 self._signal(signal.SIGTERM)
@@ -141,18 +145,12 @@ class Supervisor:
         deaths: list[tuple[float, Exception]] = []
         for name, process in self.processes.items():
             status = process.poll()
-            if status or (status == 0 and name != LAUNCHER and not self.file(name, "ending").exists()):
-                deaths.append((time.time() if name == LAUNCHER else 0, RunError(self._death(name, status))))
+            has_told_why = self.file(name, "ending").exists() and pickle.loads(self.file(name, "ending").read_bytes())
+            is_early = status == 0 and name != LAUNCHER and not self.file(name, "ending").exists()
+            if status is not None and (status or is_early) and not has_told_why:
+                deaths.append((time.time() if name == LAUNCHER else 0, RunError(f"{name} {_how_it_ended(status)}")))
         endings = (pickle.loads(file.read_bytes()) for file in self._folder.glob("rank*.ending"))
         return deaths + [ending for ending in endings if ending]
-
-    def _death(self, name: str, status: int) -> str:
-        if status == RunError.exit_status and self._has_logs and name != LAUNCHER:
-            return _text(self.file(name, "log")).strip().rpartition("\n")[2]  # what `stop_process` left
-        if status >= 0:
-            return f"{name} exited with {status} before its end"
-        hint = ", which often means that memory ran out" if status == -signal.SIGKILL else ""
-        return f"{name} was killed by {signal.Signals(-status).name}{hint}"
 
     def _with_account(self, cause: Exception, *, hung: bool) -> Exception:
         self.stop()
@@ -189,6 +187,13 @@ def _named(ranks: Sequence[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, sorted(ranks)))}"
 
 
+def _how_it_ended(status: int) -> str:
+    if status >= 0:
+        return f"exited with {status} before its end"
+    hint = ", which often means that memory ran out" if status == -signal.SIGKILL else ""
+    return f"was killed by {signal.Signals(-status).name}{hint}"
+
+
 def supervised(main: Callable[[], object], folder: Path, *, has_log: bool = True) -> None:
     """The whole life of a rank. `folder` is its supervisor's."""
     global _has_log
@@ -202,23 +207,26 @@ def supervised(main: Callable[[], object], folder: Path, *, has_log: bool = True
         faulthandler.enable(descriptor)
         faulthandler.register(signal.SIGTERM, descriptor, chain=True)
         os.register_at_fork(after_in_child=lambda: faulthandler.unregister(signal.SIGTERM))
-    ending = None
+
+    def leave_ending(error: Exception | None) -> None:
+        partial = folder / f"rank{rank}.partial"
+        partial.write_bytes(pickle.dumps(error and (time.time(), error)))
+        partial.rename(partial.with_suffix(".ending"))
+
+    before_stopping.append(leave_ending)
     try:
         with reporting_a_full_disk():
             main()
     except (Exception, SystemExit) as error:
-        ending = (time.time(), _as_reported(error, rank))
         if has_log:
             faulthandler.unregister(signal.SIGTERM)
             traceback.print_exc()
             frames = reversed(traceback.extract_tb(error.__traceback__))
             stack.write_text("".join(f'  File "{at.filename}", line {at.lineno} in {at.name}\n' for at in frames))
-    partial = folder / f"rank{rank}.partial"
-    partial.write_bytes(pickle.dumps(ending))
-    partial.rename(partial.with_suffix(".ending"))
-    if ending:
+        leave_ending(_as_reported(error, rank))
         time.sleep(2 * _GRACE_SECONDS)  # until killed: leaving would break the others' collectives
         sys.exit(1)
+    leave_ending(None)
 
 
 def _as_reported(error: BaseException, rank: str) -> Exception:

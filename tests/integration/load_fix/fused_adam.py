@@ -96,10 +96,22 @@ def a_hook_that_comes_during_a_load_sees_the_state_and_bf16_still_loads():
     assert (seen, adam.state[parameter]["exp_avg"].tolist()) == ([*MOMENTS], [3] * 8)
 
 
+def values_that_are_read_straight_into_the_state_dict_are_loaded():
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        adam = new_adam(dtype)
+        load(adam, [ones() / 1000 for _ in range(4)])
+        with load_fix._keeping_its_state(adam):
+            saved = adam.state_dict()
+            saved["state"][0]["exp_avg"].fill_(2)
+            adam.load_state_dict(saved)
+        assert torch.allclose(adam.get_unscaled_state(parameters_of(adam)[0], "exp_avg").float(), 2 * ones()), dtype
+
+
 if __name__ == "__main__":
     emulator.install()
     separate_tensors_are_adopted_and_then_kept()
     shared_tensors_are_copied()
+    values_that_are_read_straight_into_the_state_dict_are_loaded()
     assert load_fix.left_out() == []
     what_others_set_on_it_runs_and_stays()
     a_hook_that_comes_during_a_load_sees_the_state_and_bf16_still_loads()

@@ -78,6 +78,36 @@ WRITES = {
         subprocess.run([sys.executable, "-c", child], check=True)
         assert (open("old.txt").read(), os.path.lexists("link")) == ("child", False)
     """,
+    "child with its own environment and folder": """
+        os.makedirs("work")
+        child = f"open('{os.getcwd()}/old.txt', 'w').write('child'); open('here', 'w')"
+        subprocess.run([sys.executable, "-c", child], env={"PYTHONPATH": "."}, cwd="work", check=True)
+        assert (open("old.txt").read(), os.listdir("work")) == ("child", ["here"])
+    """,
+    "databases, archives and pipes": """
+        import sqlite3, tarfile
+        with sqlite3.connect("run/metrics.db") as database, sqlite3.connect(":memory:"):
+            database.execute("create table losses (loss)")
+        with tarfile.open("run.tar.bz2", "w:bz2") as archive:
+            archive.add("run")
+        assert len(tarfile.open("run.tar.bz2").getnames()) == 5
+        os.mkfifo("pipe")
+    """,
+    "safetensors": """
+        import numpy, safetensors.numpy
+        safetensors.numpy.save_file({"weight": numpy.ones(2)}, "old.txt")
+        assert safetensors.numpy.load_file("old.txt")["weight"].sum() == 2
+    """,
+    "a folder that was written in still lists its own": """
+        Path("run/new").touch()
+        assert sorted(map(str, Path("run").rglob("*"))) == ["run/deep", "run/deep/shard", "run/new", "run/trace.jsonl"]
+        shutil.copytree("run", "copy", symlinks=True)
+        assert not Path("copy/trace.jsonl").is_symlink() and Path("copy/deep/shard").read_text() == "shard"
+    """,
+    "shared memory": """
+        from multiprocessing.shared_memory import SharedMemory
+        SharedMemory(create=True, size=8).unlink()
+    """,
     "temporary files and sockets": """
         import multiprocessing
         with multiprocessing.Manager() as manager:
@@ -151,12 +181,17 @@ def test_the_kernel_holds_other_programs_and_compiled_code(guarded, tmp_path):
 
 
 def test_a_forked_rank_keeps_what_its_server_wrote_and_the_server_gets_nothing_back(guarded):
-    done = guarded("""
+    done = guarded(
+        """
         os.mkdir("logs")
+        made_on_import = Path(tempfile.mkdtemp())
         if not os.fork():
             guard.install(Path(sys.argv[1], "rank"), [])
             Path("logs/rank").touch()
+            (made_on_import / "rank").touch()
             os._exit(0)
         assert (os.wait()[1], os.listdir("logs")) == (0, [])
-    """)
+    """,
+        restricted=True,
+    )
     assert done.returncode == 0, done.stderr

@@ -94,7 +94,8 @@ def _first_look(tracing: Tracing, trace: Trace) -> tuple[Outcome, Path]:
 def _accepted(job: TracedJob, tracing: Tracing, megatron: Source, *, is_from_a_log: bool) -> TracedJob:
     """Asks Megatron first, so that one error names everything that the user has to supply."""
     parsed, log = _first_look(tracing, job.parsing())
-    if parsed.failure and parsed.failure.phase == "build" and job.entry != entry_script(megatron):
+    lacks_a_package = parsed.failure and parsed.failure.message.startswith(("ModuleNotFoundError", "ImportError"))
+    if parsed.failure and lacks_a_package and job.entry != entry_script(megatron):
         job = job.as_stock_model(f"{job.entry.name} does not start here ({parsed.failure.message})")
         parsed, log = _first_look(tracing, job.parsing())
     if parsed.failure and not job.missing:

@@ -33,10 +33,12 @@ def _state(kind: str, path: str) -> object:
     try:
         if kind == "listing":
             return sorted(set(os.listdir(path)) - {"__pycache__"})
-        status = os.stat(path)
+        status, target = os.stat(path), os.readlink(path) if os.path.islink(path) else None
     except (OSError, ValueError):
         return None
-    return "folder" if stat.S_ISDIR(status.st_mode) else [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return (
+        [target] if stat.S_ISDIR(status.st_mode) else [target, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    )
 
 
 def _note(kind: Literal["file", "listing"], given: object) -> None:

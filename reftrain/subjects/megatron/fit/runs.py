@@ -85,6 +85,7 @@ class Tracing:
         pythons = {name: value for name, value in self._environment(trace).items() if name.startswith("PYTHON")}
         key: list[object] = [
             sys.executable,
+            os.getcwd(),
             __file__,
             pythons,
             self._gpu,
@@ -158,10 +159,12 @@ class Tracing:
     def _remember(self, trace: Trace, outcome: Outcome) -> None:
         """One that failed is kept only for its log. The stamp comes last, so that a copy cut short has none."""
         folder, entry = self._folders[trace], self._entry(trace)
-        stamp = None if outcome.failure else inputs.stamp(folder, self._environment(trace))
-        # What a resume finds in an unstamped checkpoint is not known either.
-        self._stamps[trace] = stamp = None if trace.saver and not self._stamps[trace.saver] else stamp
-        needless = shutil.ignore_patterns("tmp", "mirrors", *[CHECKPOINTS] * bool(trace.saver or not stamp))
+        # What a resume finds in a checkpoint without a stamp is not known either.
+        is_repeatable = not outcome.failure and (not trace.saver or self._stamps[trace.saver])
+        stamp = inputs.stamp(folder, self._environment(trace)) if is_repeatable else None
+        self._stamps[trace] = stamp
+        may_be_loaded = stamp and not trace.saver
+        needless = shutil.ignore_patterns("tmp", "mirrors", *([] if may_be_loaded else [CHECKPOINTS]))
         with self._lock:
             shutil.rmtree(entry, ignore_errors=True)
             shutil.copytree(folder, entry, ignore=needless)

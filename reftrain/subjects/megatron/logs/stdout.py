@@ -40,7 +40,6 @@ _CRASHES = (
     "slurmstepd: error:",
     "reftrain: error:",
     "not emulated: ",
-    "the job was stopped before it changed ",
 )
 _EXCEPTION = re.compile(r"\b[\w.]{0,80}(?:Error|Exception|Interrupt)(?:: .*|$)", re.MULTILINE)
 

@@ -95,7 +95,6 @@ def import_megatron() -> None:
 
 def run_emulated(orders: Orders, folder: Path, cache: Path) -> None:
     guard.install(folder, _own_caches(cache))
-    guard.restrict()
     _run(orders, folder)
 
 

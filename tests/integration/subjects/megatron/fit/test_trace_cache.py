@@ -25,6 +25,7 @@ inputs.install()
 sys.path[:0] = ["first", "linked"]
 import package.sizes
 open("precision.yaml").read(), os.path.exists("switch"), os.listdir("shards"), os.getenv("WIDTH"), os.getenv("DEPTH")
+Path("current").resolve()
 exec(sys.argv[2])
 inputs.write(Path(sys.argv[1]))
 """
@@ -36,6 +37,7 @@ EDITS = {
         os.remove("linked"),
         os.symlink("other", "linked"),
     ),
+    "where a link to a folder leads": lambda: (os.remove("current"), os.symlink("shards", "current")),
     "a file": lambda: Path("precision.yaml").write_text("bf16"),
     "a file that was missing": lambda: Path("switch").touch(),
     "a folder that was listed": lambda: Path("shards/1").touch(),
@@ -54,6 +56,7 @@ def stamp_of(tmp_path, monkeypatch):
     Path("real/package/sizes.py").write_text("SIZE = 1")
     Path("precision.yaml").write_text("fp8")
     os.symlink("real", "linked")
+    os.symlink("real", "current")
 
     def run(more=""):
         subprocess.run([sys.executable, "-P", "-c", READER, tmp_path / "trace", more], check=True)
@@ -159,6 +162,12 @@ def test_a_write_that_cannot_be_redirected_ends_the_trace_with_its_path(job, cap
     Path("train.py").write_text("import os; os.rename('helpers', 'moved')")
     assert main(["explain", "job.sh", "--megatron", "0.21.0"]) == 3
     assert f"the job was stopped before it changed {job}/helpers: " in capsys.readouterr().err
+
+
+def test_an_entry_script_that_breaks_is_not_answered_for_with_the_stock_one(job, capsys):
+    Path("train.py").write_text("open('missing.yaml')")
+    assert main(["explain", "job.sh", "--megatron", "0.21.0"]) == 3
+    assert "train.py does not start: FileNotFoundError" in capsys.readouterr().err
 
 
 def test_the_next_trace_removes_what_a_killed_one_left(tmp_path, monkeypatch):
