@@ -8,7 +8,7 @@ from pathlib import Path
 from reftrain.checks.plan import Check
 from reftrain.checks.verdict import Verdict
 from reftrain.errors import RunError
-from reftrain.report.progress import showing_progress
+from reftrain.report.terminal import showing_progress
 from reftrain.report.text import aligned
 from reftrain.subjects.megatron.fit.job import TracedJob, read_job
 from reftrain.subjects.megatron.fit.orders import Outcome, Trace

@@ -1,12 +1,42 @@
-"""The summary at the end of a session, as plain lines."""
+"""What a terminal shows: progress, and then the results."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import groupby
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from reftrain.report.explanation import render
 from reftrain.report.outline import LABEL_COLUMNS, Entry, Section, memory_captions, memory_table, sections, tally
 from reftrain.report.results import Results
 from reftrain.report.text import aligned, one_line, shortened, visible
+
+_SECONDS_BETWEEN_LINES = 15
+
+# How many parts are done, and the titles of those that are running.
+ShowProgress = Callable[[int, Sequence[str]], None]
+
+
+@contextmanager
+def showing_progress(what: str, total: int) -> Iterator[ShowProgress]:
+    console = Console(stderr=True)
+    columns = (TimeElapsedColumn(), BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
+    last_line = time.monotonic()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(what, total=total)
+
+        def show(done: int, running: Sequence[str]) -> None:
+            nonlocal last_line
+            description = f"{what}: {'; '.join(running)}" if running else what
+            bar.update(task, completed=done, description=description)
+            if running and not console.is_terminal and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+                last_line = time.monotonic()
+                console.out(f"reftrain: {done} of {total} {description}", highlight=False)
+
+        yield show
+
 
 _BRIEF_ENTRIES = 12
 _FULL_DETAILS = 20

@@ -26,7 +26,7 @@ from reftrain.trainer.kernels.base import Backend
 from reftrain.trainer.loop import Trainer
 from reftrain.trainer.model import router
 from reftrain.trainer.model.gpt import Dispatcher, Route
-from reftrain.trainer.model.weight import Weight
+from reftrain.trainer.model.layers import Weight
 from reftrain.trainer.mxfp8 import E4M3, ELEMENTS, Blocks, Element, Quantized
 from reftrain.trainer.parallel.group import Group
 

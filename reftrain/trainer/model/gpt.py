@@ -13,8 +13,7 @@ from torch import Tensor
 from reftrain.config.spec import ModelSpec, MoESpec
 from reftrain.trainer.kernels.base import Backend
 from reftrain.trainer.model import layers, router
-from reftrain.trainer.model.layers import Head, Linear, PlainLinear
-from reftrain.trainer.model.weight import Weight
+from reftrain.trainer.model.layers import Head, Linear, PlainLinear, Weight
 
 # Given grouped heads, torch 2.8's CPU attention keeps a length x length matrix. 2.13's is known not to.
 _CPU_ATTENTION_NEEDS_ALL_HEADS = torch.__version__ < "2.13"

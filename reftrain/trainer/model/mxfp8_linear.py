@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from reftrain.trainer.kernels.base import Backend
-from reftrain.trainer.model.weight import Weight
+from reftrain.trainer.model.layers import Weight
 from reftrain.trainer.mxfp8 import E4M3, Blocks, Element
 
 

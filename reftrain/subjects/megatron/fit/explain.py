@@ -2,19 +2,19 @@
 
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from reftrain.config.arms import FOUR_ARMS
 from reftrain.config.flags import without
 from reftrain.config.launch_files.command import Launch
-from reftrain.emulator.gpus import GPUS
+from reftrain.emulator.gpus import GPUS, Properties
 from reftrain.errors import InputError, ReftrainError, RunError
 from reftrain.record.explanation import NO_FP8, NOT_SHARDED, Explanation, Footprint
-from reftrain.report.progress import showing_progress
+from reftrain.record.model import in_mib
+from reftrain.report.terminal import showing_progress
 from reftrain.subjects.megatron.estimate.explain import LOAD_FIX
-from reftrain.subjects.megatron.fit import verdict
 from reftrain.subjects.megatron.fit.job import TracedJob, read_job
 from reftrain.subjects.megatron.fit.orders import Failure, Outcome, Trace
 from reftrain.subjects.megatron.fit.runs import Tracing
@@ -183,18 +183,18 @@ def _answer(
     for name in FOUR_ARMS:
         stages = _stages(found.get(name, []))
         if stages:
-            arms[name] = replace(max(stages, key=verdict.peak_of), stages=stages)
+            arms[name] = replace(max(stages, key=peak_of), stages=stages)
     gpu, start = GPUS[str(question.gpu)], "fine-tune" if job.fine_tunes else "resume"
     scratch, resumed = arms[_name(job, "scratch")], arms.get(_name(job, "resume"))
-    is_load_higher = job.loads and resumed is not None and verdict.peak_of(resumed) > verdict.peak_of(scratch)
+    is_load_higher = job.loads and resumed is not None and peak_of(resumed) > peak_of(scratch)
     own_arm = _name(job, "resume" if is_load_higher else "scratch")
-    fits: bool | None = verdict.peak_of(arms[own_arm]) <= gpu.total_memory
+    fits: bool | None = peak_of(arms[own_arm]) <= gpu.total_memory
 
-    fitting = verdict.on_fitting(arms[own_arm], gpu, start if is_load_higher else None)
+    fitting = on_fitting(arms[own_arm], gpu, start if is_load_higher else None)
     if is_load_higher:
-        fitting += verdict.on_the_other_start(scratch, arms[own_arm], gpu, "From scratch")
+        fitting += on_the_other_start(scratch, arms[own_arm], gpu, "From scratch")
     elif resumed and not job.loads:
-        fitting += verdict.on_the_other_start(resumed, scratch, gpu, "Resumed from a checkpoint,")
+        fitting += on_the_other_start(resumed, scratch, gpu, "Resumed from a checkpoint,")
     elif not resumed and job.loads and fits:
         fits, fitting = (
             None,
@@ -202,14 +202,14 @@ def _answer(
         )
     paragraphs = [fitting]
     if "scratch-on" in arms and "scratch-off" in arms:
-        paragraphs.append(verdict.on_gather(arms, start))
+        paragraphs.append(on_gather(arms, start))
     elif not (job.gathers or job.can_gather):
         paragraphs.append(NOT_SHARDED if job.recipe else NO_FP8)
     left_out = [*dict.fromkeys(why for outcomes in found.values() for outcome in outcomes for why in outcome.left_out)]
     saved, fixed_loads = None, _stages(found.get(_FIXED_LOAD, []))
     if resumed and fixed_loads:
-        saved = max(0, verdict.peak_of(resumed) - verdict.with_fixed_loads(resumed, fixed_loads))
-        paragraphs.append(verdict.on_the_load_fix(resumed, fixed_loads, gpu, start, is_whole=not left_out))
+        saved = max(0, peak_of(resumed) - with_fixed_loads(resumed, fixed_loads))
+        paragraphs.append(on_the_load_fix(resumed, fixed_loads, gpu, start, is_whole=not left_out))
     if left_out:
         paragraphs.append(f"The load fix does not know all of this Megatron: {'; '.join(left_out)}.")
 
@@ -242,3 +242,71 @@ def _assumptions(job: TracedJob, question: Question, vocabulary: int | None) -> 
     if question.load_fix:
         notes.append("Loads are traced with the load fix.")
     return notes
+
+
+ON_TOP = "Fragmentation, NCCL's buffers and the CUDA context come on top, and often take several GiB."
+
+
+def peak_of(arm: Footprint) -> int:
+    return arm.peak_phase.peak_bytes
+
+
+def _place(arm: Footprint) -> str:
+    phase = arm.peak_phase
+    when = f"step {phase.iteration}" if phase.name == "step" else f"the {phase.name}"
+    stage = next(number for number, stage in enumerate(arm.stages) if stage.rank == arm.rank)
+    return (
+        f"on pipeline stage {stage} (rank {arm.rank:,}), in {when}" if arm.stages[1:] else f"on every rank, in {when}"
+    )
+
+
+def _room(peak: int, gpu: Properties) -> str:
+    room = gpu.total_memory - peak
+    return f"fits, with {in_mib(room)} to spare" if room >= 0 else f"does not fit, by {in_mib(-room)}"
+
+
+def on_fitting(own: Footprint, gpu: Properties, start: str | None) -> str:
+    """`start` is "resume" or "fine-tune" if a run that began with a load sets the peak."""
+    sentence = f"On {gpu.name} GPUs of {in_mib(gpu.total_memory)}, the job {_room(peak_of(own), gpu)}."
+    when = f" of a {start}" if start else ""
+    return f"{sentence} Its peak is {in_mib(peak_of(own))}, {_place(own)}{when}. {ON_TOP}"
+
+
+def on_the_other_start(other: Footprint, own: Footprint, gpu: Properties, start: str) -> str:
+    """Nothing, unless that start is more than 1% apart."""
+    if abs(peak_of(other) - peak_of(own)) < peak_of(own) / 100:
+        return ""
+    return f" {start} it peaks at {in_mib(peak_of(other))} and {_room(peak_of(other), gpu)}."
+
+
+def on_gather(arms: Mapping[str, Footprint], start: str) -> str:
+    savings = {
+        when: peak_of(arms[f"{kind}-off"]) - peak_of(arms[f"{kind}-on"])
+        for kind, when in (("scratch", "from scratch"), ("resume", f"on a {start}"))
+        if f"{kind}-off" in arms and f"{kind}-on" in arms
+    }
+    pays = [saved > 0 for saved in savings.values()]
+    amounts = [f"by {in_mib(abs(saved))} {when}" for when, saved in savings.items()]
+    verbs = ["lowers" if saved >= 0 else "raises" for saved in savings.values()]
+    outcome = "pays" if all(pays) else "pays only in part" if any(pays) else "does not pay"
+    if len(set(verbs)) == 1:
+        return f"Gather {outcome}: it {verbs[0]} the peak {' and '.join(amounts)}."
+    return f"Gather {outcome}: it {verbs[0]} the peak {amounts[0]}, but {verbs[1]} it {amounts[1]}."
+
+
+def with_fixed_loads(stock: Footprint, loads: list[Footprint]) -> int:
+    """The run's peak, if each stage's load were the repaired one."""
+    others = [phase.peak_bytes for stage in stock.stages for phase in stage.phases if phase.name != "load"]
+    return max(*others, *map(peak_of, loads))
+
+
+def on_the_load_fix(stock: Footprint, loads: list[Footprint], gpu: Properties, start: str, *, is_whole: bool) -> str:
+    before, after = (max(stage.load_peak_bytes or 0 for stage in stages) for stages in (stock.stages, loads))
+    peak = with_fixed_loads(stock, loads)
+    if after >= before:
+        why = "this load holds none of the copies that it removes" if is_whole else "not all of its repairs apply"
+        return f"--load-fix would save nothing: {why}."
+    sentence = f"--load-fix would lower the load's peak from {in_mib(before)} to {in_mib(after)}"
+    if peak >= peak_of(stock):
+        return f"{sentence}, but the job's peak is elsewhere."
+    return f"{sentence}. A {start} then peaks {in_mib(peak_of(stock) - peak)} lower, and {_room(peak, gpu)}."

@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 
 from reftrain.errors import InputError, RunError
 from reftrain.files import make_folder
-from reftrain.report.progress import ShowProgress
+from reftrain.report.terminal import ShowProgress
 from reftrain.runner.supervisor import POLL_SECONDS, Supervisor
 from reftrain.subjects.megatron.fit import inputs
 from reftrain.subjects.megatron.fit.orders import CHECKPOINTS, OUTCOME, Failure, Outcome, Trace, read_outcome

@@ -1,4 +1,4 @@
-"""Follows a traced rank through Megatron's phases, and ends it when it has seen enough."""
+"""Follows a traced rank through Megatron's phases, names its bytes, and ends it when it has seen enough."""
 
 import argparse
 import json
@@ -6,21 +6,25 @@ import os
 import sys
 import textwrap
 import traceback
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
+from torch import Tensor
+
 from reftrain import load_fix
-from reftrain.config.terms import PhaseName
-from reftrain.emulator.device import MEMORY
+from reftrain.config.terms import Owner, PhaseName
+from reftrain.emulator.device import LIBRARY_CACHES, MEMORY
 from reftrain.emulator.refusal import refuse_unless
 from reftrain.emulator.tensors import monkeypatch
 from reftrain.files import without_colours
+from reftrain.probe.meter import Live
 from reftrain.probe.recorder import PhaseMemory
-from reftrain.record.explanation import LIBRARIES, Footprint
-from reftrain.subjects.megatron.fit import checkpoint, inputs, pipeline, routing
+from reftrain.record.explanation import ACTIVATIONS, LIBRARIES, Footprint
+from reftrain.subjects.megatron.fit import checkpoint, inputs, stand_ins
 from reftrain.subjects.megatron.fit.orders import (
     CHECKPOINTS,
     OUTCOME,
@@ -30,9 +34,76 @@ from reftrain.subjects.megatron.fit.orders import (
     TracerSettings,
     read_outcome,
 )
-from reftrain.subjects.megatron.fit.terms import Terms
 from reftrain.subjects.megatron.rank.adapter import MegatronAdapter
 from reftrain.subjects.megatron.rank.hooks import FUNCTIONS, Listener, Model, Result
+
+_OTHER = "kept between steps"
+_TEMPORARIES = "load: temporaries"
+_AGAIN = "load: moments allocated again"
+# By the file that allocates them.
+_LOAD_TERMS = {
+    "dist_checkpointing/utils.py": "load: FP8 weights dequantized",
+    "core/fp8_utils.py": "load: FP8 weights dequantized",
+    "transformer/mlp.py": "load: fc1's halves concatenated",
+    "transformer/utils.py": "load: fc1's halves concatenated",
+    "moe/experts.py": "load: fc1's halves concatenated",
+    "optimizer/distrib_optimizer.py": _AGAIN,
+    "optimizer/optimizer.py": _AGAIN,
+}
+_BUFFERS = "distributed/param_and_grad_buffer.py"
+
+
+class Terms:
+    """The formulas' names, where those have one. `held` says who owns what at the end of a phase."""
+
+    def __init__(self, held: Mapping[Owner, list[Tensor]], weights: str, quantized: str) -> None:
+        names = {"weights": f"{weights} weights", "mxfp8": f"{quantized} weights"}
+        self._twice = f"{weights} weights, a second time"
+        self._order = [names["weights"], self._twice, names["mxfp8"], "gradients", "masters", "moments"]
+        self._order += [*dict.fromkeys(_LOAD_TERMS.values()), _TEMPORARIES, _OTHER, LIBRARIES, ACTIVATIONS]
+        self._owners = {
+            id(tensor.untyped_storage()): names.get(owner, owner)
+            for owner, tensors in held.items()
+            for tensor in tensors
+        }
+
+    def _name(self, live: Live) -> str | None:
+        file = live.origin[0][0] if live.origin else ""
+        if file in LIBRARY_CACHES:
+            return LIBRARIES
+        storage = live.storage()
+        if storage is None:
+            return None
+        return self._owners.get(id(storage)) or (self._twice if file.endswith(_BUFFERS) else None)
+
+    def _sorted(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        return {name: sizes[name] for name in self._order if sizes.get(name)}
+
+    def _sum(self, alive: Iterable[Live], unnamed: str) -> dict[str, int]:
+        sizes: Counter[str] = Counter()
+        for live in alive:
+            sizes[self._name(live) or unnamed] += live.size
+        return self._sorted(sizes)
+
+    def at_rest(self, alive: Iterable[Live]) -> dict[str, int]:
+        return self._sum(alive, _OTHER)
+
+    def at_work(self, alive: Iterable[Live]) -> dict[str, int]:
+        return self._sum(alive, ACTIVATIONS)
+
+    def while_loading(self, alive: Iterable[Live], afterwards: Mapping[str, int]) -> dict[str, int]:
+        sizes: Counter[str] = Counter()
+        for live in alive:
+            file = live.origin[0][0] if live.origin else ""
+            by_file = next((name for ending, name in _LOAD_TERMS.items() if file.endswith(ending)), _TEMPORARIES)
+            sizes[self._name(live) or by_file] += live.size
+        # Adam may replace its state once more after the peak. One copy is then the state itself.
+        for owner in ("moments", "masters"):
+            replaced = min(sizes[_AGAIN], max(0, afterwards.get(owner, 0) - sizes[owner]))
+            sizes[owner] += replaced
+            sizes[_AGAIN] -= replaced
+        return self._sorted(sizes)
+
 
 _LONGEST_MESSAGE = 600
 _OURS = str(Path(__file__).parents[1])
@@ -108,8 +179,8 @@ class Tracer(Listener):
         self._get_args = training.get_args
         self._watch_the_parser()
         checkpoint.install(self.folder / CHECKPOINTS)
-        pipeline.install(training.get_args)
-        routing.route_evenly(import_module("megatron.core.transformer.moe.router"), self._settings.imbalance)
+        stand_ins.answer_for_neighbours(training.get_args)
+        stand_ins.route_evenly(import_module("megatron.core.transformer.moe.router"), self._settings.imbalance)
         MEMORY.history = []
 
     def _watch_the_parser(self) -> None:
@@ -141,7 +212,7 @@ class Tracer(Listener):
         self._adapter.found(model)
         modules = (module for chunk in self._adapter.chunks for module in chunk.modules())
         self._vocabulary = next((module.vocab_size for module in modules if hasattr(module, "vocab_size")), None)
-        routing.insist_on_tokens(self._adapter.chunks)
+        stand_ins.insist_on_tokens(self._adapter.chunks)
         self._end("build")
         if self._settings.until in ("parse", "build"):
             raise Finished

@@ -6,7 +6,7 @@ import pytest
 
 from reftrain.cli import main
 from reftrain.subjects.megatron.fit.job import read_job
-from reftrain.subjects.megatron.fit.routing import tokens_per_expert
+from reftrain.subjects.megatron.fit.stand_ins import tokens_per_expert
 from reftrain.subjects.megatron.job.launch import launch_from_arguments
 from reftrain.subjects.megatron.releases.sources import Source
 from reftrain.subjects.scenarios import GB200
