@@ -186,6 +186,11 @@ def masked_softmax(side: Side) -> Results:
     return {"out": out.detach(), "gradient": gradient}
 
 
+def maskless_softmax(side: Side, kind: str, *shape: int) -> Results:
+    out = getattr(side.tex, f"{kind}_forward")(_random(*shape), 0.25)
+    return {"out": out, "gradient": getattr(side.tex, f"{kind}_backward")(_random(*shape), out, 0.25)}
+
+
 def attention(
     side: Side, layout: str, mask: str, window: tuple[int, int], *, groups: int = 2, queries: int = 128
 ) -> Results:
@@ -346,6 +351,9 @@ CASES = {
     "rope-interleaved-partial": _case(rope, "sbhd", interleaved=True, width=32),
     "rope-batch-first": _case(rope, "bshd"),
     "masked-softmax": _case(masked_softmax),
+    "softmax": _case(maskless_softmax, "scaled_softmax", 2, 4, 64, 64),
+    "causal-softmax": _case(maskless_softmax, "scaled_upper_triang_masked_softmax", 8, 64, 64),
+    "causal-softmax-last-queries": _case(maskless_softmax, "scaled_aligned_causal_masked_softmax", 2, 4, 32, 64),
     "adamw": _case(adam),
     "adam-l2": _case(adam, decoupled=0),
     "adamw-masters": _case(adam, masters="whole"),

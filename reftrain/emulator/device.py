@@ -217,6 +217,9 @@ class DeviceMemory(LiveBytesMeter):
         if operator.is_composite:  # inside a subclass's dispatch, where `reshape` or `to` would pass for a view
             with self:
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
+        if func.namespace != "aten" and (self.tracing or not operator.keeps_placement) and _any_on_gpu(args):
+            with self:  # a library's own operator is Python, whose allocations must come back here
+                return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
         if self.tracing:
             return self._trace(func, operator, args, kwargs)
         if operator.keeps_placement or not self._runs_on_gpu(args, kwargs):
@@ -243,10 +246,7 @@ class DeviceMemory(LiveBytesMeter):
 
     def _trace(self, func: Any, operator: _Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         if func.namespace != "aten":
-            if not _any_on_gpu(args):
-                return func(*args, **kwargs)
-            with self:  # a library's own operator is Python, whose allocations must come back here
-                return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
+            return func(*args, **kwargs)
         if operator.keeps_placement or not self._runs_on_gpu(args, kwargs):
             return hollow.run(func, args, kwargs)
         if kwargs.get("device") == GPU:

@@ -97,8 +97,6 @@ class _FlashAttentionsRecord(metadata.Distribution):
 
 def _add_what_only_traces_have() -> None:
     _add_module("transformer_engine_torch", TRANSFORMER_ENGINE | outputs_only.TRANSFORMER_ENGINE)
-    for name, stand_ins in outputs_only.APEX_SOFTMAXES.items():
-        _add_module(name, stand_ins)
     for name in ("apex", "apex.normalization.fused_layer_norm"):
         _add_module(name, {})
     monkeypatch(
@@ -125,6 +123,8 @@ def install() -> None:
         backends = "transformer_engine.pytorch.attention.dot_product_attention.backends"
         after_import(backends, attention.allow_context_parallelism_in_fp32)
     _add_module("fused_weight_gradient_mlp_cuda", APEX_WEIGHT_GRADIENT)
+    for name, stand_ins in attention.APEX_SOFTMAXES.items():
+        _add_module(name, stand_ins)
     # Only an export needs it, and it would import ONNX.
     _add_module("transformer_engine.pytorch.onnx_extensions", {})
     KernelInterface.__getitem__ = lambda kernel, grid: lambda *args, **kwargs: launch_triton(kernel, grid, args, kwargs)

@@ -47,9 +47,8 @@ TRANSFORMER_ENGINE: dict[str, Callable[..., Any]] = _by_name(
     quantization.split_quantize,
     layers.fused_rope_backward,
     layers.fused_rope_forward,
-    attention.scaled_masked_softmax_backward,
-    attention.scaled_masked_softmax_forward,
 ) | {
+    **attention.SOFTMAXES,
     "get_cublasLt_version": lambda: 130000,
     "get_cudnn_version": lambda: 91200,
     "get_num_cublas_streams": lambda: 4,

@@ -1,7 +1,7 @@
 """Attention: cuDNN's fused kernels for whole sequences, and the two other kinds."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 from unittest import mock
@@ -289,8 +289,13 @@ _MASKED = -10000.0  # the real kernel's value for a masked score
 
 
 @kernel
-def _softmax(scores: Tensor, mask: Tensor, scale: float, out: Tensor) -> None:
-    masked = (scores.double() * scale).masked_fill(mask, _MASKED)
+def _softmax(scores: Tensor, mask: Tensor | None, scale: float, causal: bool, out: Tensor) -> None:
+    queries, keys = scores.shape[-2:]
+    masked = scores.double() * scale
+    if mask is not None:
+        masked.masked_fill_(mask, _MASKED)
+    if causal:
+        masked.masked_fill_(torch.ones(queries, keys, dtype=torch.bool).triu(keys - queries + 1), -math.inf)
     attends_to_something = masked.amax(-1, keepdim=True) != _MASKED
     out.copy_(masked.softmax(-1) * attends_to_something)
 
@@ -301,19 +306,57 @@ def _softmax_gradient(gradient: Tensor, probabilities: Tensor, scale: float) -> 
     gradient.copy_(scale * (weighted - probabilities.double() * weighted.sum(-1, keepdim=True)))
 
 
-def scaled_masked_softmax_forward(scores: Tensor, mask: Tensor, scale: float | Tensor) -> Tensor:
-    refuse_unless(scores.dim() == mask.dim() == 4, "a masked softmax of other than four dimensions")
-    refuse_unless(
-        scores.element_size() == 2 and mask.dtype == torch.bool, f"a masked softmax of {scores.dtype}, {mask.dtype}"
-    )
+def _masked_softmax(scores: Tensor, mask: Tensor | None, scale: float | Tensor, *, causal: bool = False) -> Tensor:
+    refuse_unless(scores.element_size() == 2, f"a fused softmax of {scores.dtype}")
+    if mask is not None:
+        refuse_unless(scores.dim() == mask.dim() == 4, "a masked softmax of other than four dimensions")
+        refuse_unless(mask.dtype == torch.bool, f"a softmax with a mask of {mask.dtype}")
+        mask = mask.contiguous()
     scores = scores.contiguous()
     probabilities = torch.empty_like(scores)
-    _softmax(scores, mask.contiguous(), float(scale), probabilities)
+    _softmax(scores, mask, float(scale), causal, probabilities)
     return probabilities
 
 
-def scaled_masked_softmax_backward(gradient: Tensor, probabilities: Tensor, scale: float | Tensor) -> Tensor:
+def _unmasked_softmax(scores: Tensor, scale: float | Tensor) -> Tensor:
+    return _masked_softmax(scores, None, scale)
+
+
+def _causal_softmax(scores: Tensor, scale: float | Tensor) -> Tensor:
+    return _masked_softmax(scores, None, scale, causal=True)
+
+
+def _softmax_backward(gradient: Tensor, probabilities: Tensor, scale: float | Tensor) -> Tensor:
     """It overwrites the gradient that it is given, as the real kernel does."""
     gradient = gradient.contiguous()
     _softmax_gradient(gradient, probabilities.contiguous(), float(scale))
     return gradient
+
+
+def _engines_softmax_backward(gradient: Tensor, probabilities: Tensor, scale: float | Tensor) -> Tensor:
+    """Recent releases call it from an operator of torch's, which may not overwrite its input."""
+    in_operator = hasattr(torch.ops.te_softmax, "scaled_softmax_bwd")
+    return _softmax_backward(gradient.clone() if in_operator else gradient, probabilities, scale)
+
+
+def _rows_in_a_block(queries: int, keys: int, batch: int, heads: int) -> int:
+    """Four warps of 32 threads, which take one row each, or two short ones."""
+    padded = 1 << (keys - 1).bit_length()
+    return 128 // min(padded, 32) * (2 if padded <= 128 else 1)
+
+
+_FORWARDS: dict[str, Callable[..., Tensor]] = {
+    "scaled_softmax": _unmasked_softmax,
+    "scaled_masked_softmax": _masked_softmax,
+    "scaled_upper_triang_masked_softmax": _causal_softmax,
+    "scaled_aligned_causal_masked_softmax": _causal_softmax,
+}
+SOFTMAXES: dict[str, Callable[..., Tensor]] = {
+    **{f"{name}_forward": forward for name, forward in _FORWARDS.items()},
+    **{f"{name}_backward": _engines_softmax_backward for name in _FORWARDS},
+}
+# Apex has a module for each.
+APEX_SOFTMAXES: dict[str, dict[str, Callable[..., Any]]] = {
+    f"{name}_cuda": {"forward": forward, "backward": _softmax_backward, "get_batch_per_block": _rows_in_a_block}
+    for name, forward in _FORWARDS.items()
+}

@@ -12,7 +12,6 @@ StandIns = dict[str, Callable[..., Any]]
 
 _ACTIVATIONS = ("gelu", "qgelu", "relu", "srelu", "silu")
 _GATED_ACTIVATIONS = ("geglu", "qgeglu", "reglu", "sreglu", "swiglu", "clamped_swiglu")
-_SOFTMAXES = ("scaled_softmax", "scaled_upper_triang_masked_softmax", "scaled_aligned_causal_masked_softmax")
 # These only write into tensors that Python made.
 _IN_PLACE = """
     compute_amax fused_amax_and_scale_update_after_reduction fp8_block_scaling_compute_partial_amax
@@ -30,10 +29,6 @@ def _nothing(*args: object, **kwargs: object) -> None:
 
 def _like_first(first: Tensor, *args: object) -> Tensor:
     return first.new_empty(first.shape)
-
-
-def _overwriting_first(gradient: Tensor, *args: object) -> Tensor:
-    return gradient.contiguous()
 
 
 def _activation(input: Tensor, quantizer: Any, *settings: object) -> Any:
@@ -116,8 +111,6 @@ TRANSFORMER_ENGINE: StandIns = {
     **dict.fromkeys(_GATED_ACTIVATIONS, _gated_activation),
     **{f"d{name}": _activation_gradient for name in (*_ACTIVATIONS, *_GATED_ACTIVATIONS[:-1])},
     "clamped_dswiglu": _activation_gradient,
-    **{f"{name}_forward": _like_first for name in _SOFTMAXES},
-    **{f"{name}_backward": _overwriting_first for name in _SOFTMAXES},
     "fused_topk_with_score_function_fwd": _route,
     "fused_topk_with_score_function_bwd": _route_backward,
     "fused_score_for_moe_aux_loss_fwd": _route,
@@ -129,12 +122,6 @@ TRANSFORMER_ENGINE: StandIns = {
 }
 
 
-def _rows_in_a_block(queries: int, keys: int, batch: int, heads: int) -> int:
-    """Four warps of 32 threads, which take one row each, or two short ones."""
-    padded = 1 << (keys - 1).bit_length()
-    return 128 // min(padded, 32) * (2 if padded <= 128 else 1)
-
-
 class ApexLayerNorm:
     """torch's own keeps the same tensors for the backward pass."""
 
@@ -143,11 +130,3 @@ class ApexLayerNorm:
         return torch.nn.functional.layer_norm(input, shape, weight, bias, eps)
 
     apply = forward
-
-
-_SOFTMAX: StandIns = {"forward": _like_first, "backward": _overwriting_first}
-APEX_SOFTMAXES: dict[str, StandIns] = {
-    "scaled_softmax_cuda": _SOFTMAX,
-    "scaled_upper_triang_masked_softmax_cuda": _SOFTMAX,
-    "scaled_masked_softmax_cuda": _SOFTMAX | {"get_batch_per_block": _rows_in_a_block},
-}

@@ -64,6 +64,17 @@ def results_are_where_their_inputs_are():
         assert torch.empty(3).is_meta
 
 
+@scenario(ranks=1)
+def a_librarys_operator_works_on_the_gpu_inside():
+    @torch.library.custom_op("library::doubled", mutates_args=())
+    def doubled(values: torch.Tensor) -> torch.Tensor:
+        twice = values * 2
+        assert twice.is_cuda
+        return twice
+
+    assert doubled(gpu(1, 2)).tolist() == [2, 4]
+
+
 @triton.jit
 def in_assembly(pointer):
     tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tl.load(pointer)], tl.float32, True, 1)

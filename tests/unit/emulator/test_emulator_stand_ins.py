@@ -183,6 +183,18 @@ def test_some_queries_attend_in_fp32_as_they_do_among_all(mask, queries):
     assert_close(attend(q[queries], k, v, dy[queries], f"NVTE_{mask}_MASK")[:2], (out[queries], dq[queries]))
 
 
+@pytest.mark.parametrize("kind", ["", "_masked", "_upper_triang_masked", "_aligned_causal_masked"])
+def test_fused_softmax(kind):
+    scores, dy = torch.randn(2, 1, 2, 6, 6).half()
+    future = torch.ones(1, 1, 6, 6, dtype=torch.bool).triu(1)
+    exact = scores.float().requires_grad_()
+    expected = (0.5 * exact).masked_fill(future & bool(kind), -torch.inf).softmax(-1)
+    out = getattr(tex, f"scaled{kind}_softmax_forward")(scores, *[future] * (kind == "_masked"), 0.5)
+    dx = getattr(tex, f"scaled{kind}_softmax_backward")(dy.clone(), out, 0.5)
+    wanted = (expected, *torch.autograd.grad(expected, exact, dy.float()))
+    assert_close((out, dx), wanted, check_dtype=False, atol=1e-3, rtol=1e-3)
+
+
 def test_attention_drops_the_same_weights_in_both_passes():
     q = torch.zeros(64, 1, 1, 64).half()
     identity = torch.eye(64).view(q.shape).half()
