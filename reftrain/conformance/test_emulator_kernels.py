@@ -293,6 +293,18 @@ def swiglu(side: Side, suffix: str) -> Results:
         return plain | {"weighted out": forward(x, weights), "weighted dx": dx, "dweights": dweights}
 
 
+def latent_rope(side: Side) -> Results:
+    name = pytest.importorskip("megatron.core.fusions.fused_mla_yarn_rope_apply").__name__
+    inputs = [_random(6, 2, heads, width, dtype=FP32).requires_grad_() for heads, width in ((4, 48), (4, 96), (1, 16))]
+    q, kv, shared = inputs
+    cos, sin = _random(2, 6, 1, 1, 16, dtype=FP32)
+    with side.module(name) as module:
+        turned = module.fused_apply_mla_rope_for_q(q.clone(), cos, sin, 32, 16)
+        outs = [turned, *module.fused_apply_mla_rope_for_kv(kv, shared, cos, sin, 16, 32, 64)]
+        gradients = torch.autograd.grad(outs, inputs, [_random(*out.shape, dtype=FP32) for out in outs])
+    return dict(zip(("q", "k", "v", "dq", "dkv", "dshared"), map(Tensor.detach, (*outs, *gradients)), strict=True))
+
+
 def cross_entropy(side: Side) -> Results:
     """Its kernels have no twins, and one computes in bf16."""
     logits, labels = _random(8, 2, 200).requires_grad_(), torch.randint(200, (8, 2)).cuda()
@@ -367,6 +379,7 @@ CASES = {
     "chunk-sort": _case(chunk_sort, within=EXACT),
     "swiglu": _case(swiglu, ""),
     "swiglu-many-rows": _case(swiglu, "_mr"),
+    "latent-rope": _case(latent_rope),
     "attention-causal-grouped": _attention_case("sbhd_sbhd_sbhd", "causal", (-1, 0)),
     "attention-window": _attention_case("sbhd_sbhd_sbhd", "causal", (20, 0)),
     "attention-unmasked-batch-first": _attention_case("bshd_bshd_bshd", "no_mask", (-1, -1), groups=4),

@@ -11,6 +11,7 @@ from reftrain.emulator.device import MEMORY, unseen
 from reftrain.emulator.kernels import (
     attention,
     gemm,
+    latent_rope,
     layers,
     optimizer,
     permutation,
@@ -57,7 +58,7 @@ TRANSFORMER_ENGINE: dict[str, Callable[..., Any]] = _by_name(
 APEX_WEIGHT_GRADIENT = _by_name(gemm.wgrad_gemm_accum_fp16, gemm.wgrad_gemm_accum_fp32)
 
 # By the last part of the kernel's module, and its name.
-TRITON: dict[str, Callable[[Launch], None]] = {**permutation.TWINS, **layers.TWINS}
+TRITON: dict[str, Callable[[Launch], None]] = {**permutation.TWINS, **layers.TWINS, **latent_rope.TWINS}
 # A trace runs this one, because it decides how many rows each expert gets.
 _ROUTING_PADDING = "fused_pad_routing_map._pad_routing_map_kernel"
 

@@ -96,7 +96,7 @@ class Launch(Arguments):
     def __init__(self, function: str, values: Mapping[str, Any], grid: Any) -> None:
         super().__init__(f"the Triton kernel {function}", values)
         # The first axis runs over rows. The second, and the block size, only divide a row among programs.
-        self.programs: int = (grid({"BLOCK_SIZE": 1, **values}) if callable(grid) else grid)[0]
+        self.programs: int = (grid({"BLOCK_SIZE": 1, "BLOCK_H": 1, **values}) if callable(grid) else grid)[0]
         self.ignore("BLOCK_SIZE", "num_warps", "num_stages")
 
     def view(self, pointer: str, shape: tuple[int, ...], *strides: str | int) -> Tensor:

@@ -5,6 +5,7 @@ here to compute in fp32 and to round.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -90,6 +91,8 @@ def _replace_compiler() -> None:
     _teach_bf16()
     monkeypatch(JITFunction, run=_run, __call__=lambda helper, *args, **kwargs: _rewritten(helper.fn)(*args, **kwargs))
     monkeypatch(Autotuner, _bench=_pretended_time)
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)  # a slow check, which only debugging reports
     # The tensors are in host memory already, so a kernel works on them in place.
     monkeypatch(
         interpreter.GridExecutor,
