@@ -208,7 +208,7 @@ text     | neutral                 | main-grads-dtype=fp32 main-params-dtype=fp3
 switch   | neutral implied         | accumulate-allreduce-grads-in-fp32
 text     | unused                  | fp8-margin fp8-amax-history-len=1 fp8-amax-compute-algo=most_recent
 switch   | formula                 | grad-reduce-in-bf16
--        | no_formula              | fp4 fp16 first-last-layers-bf16 te-precision-config-file
+-        | no_formula              | fp4-format fp16 first-last-layers-bf16 te-precision-config-file
                                      use-precision-aware-optimizer optimizer-cpu-offload
 whole    |                         | num-layers-at-start-in-bf16=1 num-layers-at-end-in-bf16=1
 -        |                         | fp8-interval=1 check-optimizer-step-success=True
@@ -396,6 +396,18 @@ LIMITS = {
     **dict.fromkeys(("num-attention-heads", "kv-channels", "micro-batch-size"), 2**14),
     **dict.fromkeys(("vocab-size", "make-vocab-size-divisible-by"), 2**24),
     "distributed-timeout-minutes": 10**8,  # torch counts nanoseconds in 64 bits
+}
+
+# A log lists the settings of every feature. These can change the memory of a job that has any of the first flags.
+SETTINGS_OF_FEATURES = {
+    "optimizer": "muon-* lion-* sgd-* layer-wise-param-layout",
+    "optimizer-cpu-offload": "optimizer-offload-fraction",
+    "fine-grained-activation-offloading": "activation-offload-fraction min-offloaded-tensor-size",
+    "is-hybrid-model hybrid-layer-pattern hybrid-override-pattern spec": "mamba-* disable-mamba-*",
+    "experimental-attention-variant hybrid-layer-pattern spec": "linear-* gdn-* gdp-* dsa-* csa-* output-projection-*",
+    "enable-mhc-connections": "mhc-*",
+    "wide-residual": "wide-residual-*",
+    "ckpt-fully-parallel-load": "ckpt-fully-parallel-load-*",
 }
 
 ALIASES = {"moe-router-padding-for-quantization": "moe-router-padding-for-fp8"}

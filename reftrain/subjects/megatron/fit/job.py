@@ -16,6 +16,7 @@ from reftrain.errors import InputError
 from reftrain.subjects.megatron.fit.orders import CHECKPOINTS, STEPS, Trace, TracerSettings
 from reftrain.subjects.megatron.job.job import Job
 from reftrain.subjects.megatron.job.launch import is_fine_tuning
+from reftrain.subjects.megatron.logs.arguments import Arguments
 from reftrain.subjects.megatron.releases.known import release_of
 from reftrain.subjects.megatron.releases.known_bugs import warnings_for
 from reftrain.subjects.megatron.releases.sources import Source
@@ -121,6 +122,7 @@ class TracedJob(Job):
 
 
 def read_job(launch: Launch, arguments: Sequence[str], megatron: Source) -> TracedJob:
+    launch = replace(launch, flags=[*launch.flags, *Arguments(launch.arguments).feature_settings()])
     job = Job(megatron, launch).with_flags(arguments, without(HIDDEN))
     typed = job.flags
     if sharded := typed.tagged(Tag.FSDP):

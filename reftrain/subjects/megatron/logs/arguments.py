@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
 from typing import Literal
 
 from reftrain.config import catalog
@@ -51,13 +52,18 @@ _TURNED_OFF_BY = _table(
     enable_gloo_process_groups=disable-gloo-process-groups use_gloo_process_groups=disable-gloo-process-groups
     enable_one_logger=no-one-logger fp8_wgrad=no-fp8-wgrad gradient_accumulation_fusion=no-gradient-accumulation-fusion
     masked_softmax_fusion=no-masked-softmax-fusion mmap_bin_files=no-mmap-bin-files pad_vocab_size=no-pad-vocab-size
-    perform_initialization=no-initialization"""
+    perform_initialization=no-initialization muon_split_qkv=muon-no-split-qkv
+    muon_concurrent_groups=muon-no-concurrent-groups use_layer_wise_param_layout=no-use-layer-wise-param-layout
+    use_mamba_mem_eff_path=disable-mamba-mem-eff-path"""
 )
 
 # Most arguments are named as their flags are.
 _RENAMED = _table(
     """fp8=fp8-format layernorm_epsilon=norm-epsilon deprecated_use_mcore_models=use-mcore-models
-    nccl_ub=use-nccl-ub layernorm_zero_centered_gamma=apply-layernorm-1p"""
+    nccl_ub=use-nccl-ub layernorm_zero_centered_gamma=apply-layernorm-1p wide_residual_num_streams=wide-residual
+    fp4=fp4-format fp4_param=fp4-param-gather logit_dtype=output-logit-dtype
+    overlap_p2p_comm_warmup_flush=overlap-p2p-communication-warmup-flush
+    microbatch_group_size_per_vp_stage=microbatch-group-size-per-virtual-pipeline-stage"""
 )
 
 
@@ -116,6 +122,21 @@ class Arguments(dict[str, str]):
                 del given[name]
         return Launch(["--nproc-per-node", self.get("world_size", "unknown")], list(_flags(given)), [], arguments=self)
 
+    def feature_settings(self) -> Iterator[str]:
+        """The flags that tune the features which are on. `as_launch` leaves them out: only a trace can follow them."""
+        given = {word.partition("=")[0].removeprefix("--") for word in _flags(self)}
+        families = [
+            family
+            for features, settings in catalog.SETTINGS_OF_FEATURES.items()
+            if given.intersection(features.split())
+            for family in settings.split()
+        ]
+        for name, value in self.items():
+            flag = _flag_of(name)
+            is_setting = name not in _TURNED_OFF_BY and any(fnmatchcase(flag, family) for family in families)
+            if is_setting and flag not in given and value not in ("None", "False", "[]"):
+                yield from _words(flag, _values(value))
+
 
 def _flag_of(argument: str) -> str:
     return _RENAMED.get(argument, argument.replace("_", "-"))
@@ -131,7 +152,11 @@ def _flags(arguments: Mapping[str, str]) -> Iterator[str]:
         if name in _TURNED_OFF_BY:
             yield from [f"--{_TURNED_OFF_BY[name]}"] if value == "False" else []
         elif not (is_default or catalog.has(flag, Tag.IMPLIED | Tag.TUNING | Tag.OTHER_MODELS)):
-            yield from [f"--{flag}"] if value == "True" else [f"--{flag}={values[0]}", *values[1:]]
+            yield from _words(flag, values)
+
+
+def _words(flag: str, values: list[str]) -> list[str]:
+    return [f"--{flag}"] if values == ["True"] else [f"--{flag}={values[0]}", *values[1:]]
 
 
 def _values(printed: str) -> list[str]:

@@ -1,5 +1,6 @@
 """What `explain --megatron` decides before it starts Megatron."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from reftrain.subjects.megatron.fit.stand_ins import tokens_per_expert
 from reftrain.subjects.megatron.job.launch import launch_from_arguments
 from reftrain.subjects.megatron.releases.sources import Source
 from reftrain.subjects.scenarios import GB200
+from tests.helpers import DATA
 
 MODEL = "--num-layers 4 --hidden-size 64 --num-attention-heads 4 --seq-length 64 --micro-batch-size 2"
 
@@ -173,3 +175,32 @@ def test_the_reference_trainers_refusal_says_how_to_ask_megatron(refusal):
     job = ["explain", *MODEL.split(), "--multi-latent-attention"]
     assert "give --megatron" in refusal(*job)
     assert "--megatron" not in refusal(*job, "--trainer", "reftrain")
+
+
+def words_from_a_log(tmp_path, **arguments):
+    text = (DATA / "megatron-dumps/0.21.log").read_text()
+    for name, value in arguments.items():
+        text, count = re.subn(rf"(?m)^(  {name} \.+ ).*", rf"\g<1>{value}", text)
+        assert count == 1
+    (log := tmp_path / "job.log").write_text(text)
+    return " ".join(job_for([log]).words) + " "
+
+
+@pytest.mark.parametrize(
+    ("feature", "setting", "flag"),
+    [
+        ({"optimizer": "muon"}, {"muon_scalar_optimizer": "lion"}, "--muon-scalar-optimizer lion "),
+        ({"optimizer_cpu_offload": True}, {"optimizer_offload_fraction": 0.0}, "--optimizer-offload-fraction 0.0 "),
+        ({"hybrid_layer_pattern": "M*"}, {"mamba_state_dim": 16}, "--mamba-state-dim 16 "),
+        ({"experimental_attention_variant": "gdn"}, {"linear_num_key_heads": 4}, "--linear-num-key-heads 4 "),
+    ],
+)
+def test_a_log_gives_the_settings_of_the_features_that_are_on(tmp_path, feature, setting, flag):
+    assert flag in words_from_a_log(tmp_path, **feature, **setting)
+    assert flag not in words_from_a_log(tmp_path, **setting)
+
+
+def test_a_log_gives_the_flags_that_are_not_named_as_their_arguments(tmp_path):
+    words = words_from_a_log(tmp_path, optimizer="muon", muon_split_qkv=False, fp8=None, fp4="e2m1")
+    assert "--muon-no-split-qkv " in words
+    assert "--fp4-format e2m1 " in words
