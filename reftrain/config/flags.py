@@ -178,7 +178,7 @@ class Flags:
         refused = [name for name in self._given if name not in self._kinds]
         if refused and self._refusal:
             listed = [f"--{name:.80}{self._suggestion(name)}" for name in refused[:_MOST_LISTED]]
-            listed += [f"and {len(refused) - _MOST_LISTED:,} more"] if refused[_MOST_LISTED:] else []
+            listed += [f"and {len(refused) - _MOST_LISTED:,} more"] if len(refused) > _MOST_LISTED else []
             problem = f"{self._refusal}: {', '.join(listed)}. --without FLAG removes a flag"
             raise _error(self._given[refused[0]].place, problem)
         for names in catalog.ALTERNATIVES:

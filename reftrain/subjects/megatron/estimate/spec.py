@@ -84,7 +84,7 @@ def memory_flags(launch: Launch, command_line: Sequence[str] = ()) -> tuple[Flag
     caveats = [_USER_BUFFERS] if flags.has("tp-comm-overlap") else []
     if unknown:
         named = ", ".join(f"--{name}" for name in unknown[:_MOST_NAMED])
-        more = f" and {len(unknown) - _MOST_NAMED} more" if unknown[_MOST_NAMED:] else ""
+        more = f" and {len(unknown) - _MOST_NAMED} more" if len(unknown) > _MOST_NAMED else ""
         caveats.append(f"The formulas do not know these arguments, and take them to change nothing: {named}{more}.")
     return flags, caveats
 

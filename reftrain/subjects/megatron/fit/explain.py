@@ -254,10 +254,10 @@ def peak_of(arm: Footprint) -> int:
 def _place(arm: Footprint) -> str:
     phase = arm.peak_phase
     when = f"step {phase.iteration}" if phase.name == "step" else f"the {phase.name}"
+    if len(arm.stages) == 1:
+        return f"on every rank, in {when}"
     stage = next(number for number, stage in enumerate(arm.stages) if stage.rank == arm.rank)
-    return (
-        f"on pipeline stage {stage} (rank {arm.rank:,}), in {when}" if arm.stages[1:] else f"on every rank, in {when}"
-    )
+    return f"on pipeline stage {stage} (rank {arm.rank:,}), in {when}"
 
 
 def _room(peak: int, gpu: Properties) -> str:
