@@ -8,7 +8,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Literal
@@ -36,6 +36,8 @@ CLAIM = (
 
 # Two Megatrons may round differently. That moves an error's size a good deal, and bytes only as routing does.
 _ERROR_MAY_GROW = 2.0
+# Errors of 1e-7 are at the limit of what a sketch can estimate, and any of them may come out as another.
+_LEAST_COMPARED = 1e-5
 
 
 class OtherFormatError(InputError):
@@ -188,9 +190,20 @@ def no_worse_than(theirs: Verdict, judged_by: Rule, other: str) -> KnownFailure 
     """The other's failure, as a known one."""
     if theirs.outcome != "failed":
         return None
-    in_bytes = bool(judged_by.needs & {"memory", "peaks", "saving"})
-    factor = 1 + PEAK_TOLERANCE if in_bytes else _ERROR_MAY_GROW
-    return KnownFailure(f"{other} fails this too", None if theirs.size is None else factor * theirs.size)
+    bound = theirs.size
+    if bound is not None:
+        in_bytes = bool(judged_by.needs & {"memory", "peaks", "saving"})
+        bound = (1 + PEAK_TOLERANCE) * bound if in_bytes else max(_ERROR_MAY_GROW * bound, _LEAST_COMPARED)
+    return KnownFailure(f"{other} fails this too", bound)
+
+
+def unless_the_other_is_measured(skipped: Verdict, is_measured: bool, other: str) -> Verdict:
+    """A change that blinds a check could hide anything from it."""
+    if not is_measured:
+        return skipped
+    return replace(
+        skipped, outcome="no verdict", details=[f"it is measured on {other}, but not here", *skipped.details]
+    )
 
 
 @rule(f"no phase needs over {PEAK_TOLERANCE:.0%} more memory than in the other Megatron", needs=["memory"])

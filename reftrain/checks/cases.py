@@ -24,15 +24,18 @@ class Case:
     saves: bool = False
     loads: tuple[str, int] | None = None  # whose checkpoint, of which step
     with_oracle: bool = False
+    repeats_updates: bool = False  # for a subject whose oracle cannot repeat every job's whole step
     watches_host: bool = False
     has_baseline: bool = True  # not if it differs from another case only in what it loads
 
     same_bits_as: str | None = None
     without_gather: str | None = None
     uninterrupted: str | None = None
+    same_peak_as: str | None = None  # if that is not the uninterrupted run
     quiet: str | None = None  # the same run without evaluations and saves
     same_start_as: str | None = None
     repeats: str | None = None
+    control_of: str | None = None  # the same run, but for first weights that are a rounding away
 
     @property
     def loads_optimizer(self) -> bool:

@@ -14,7 +14,7 @@ from reftrain.record.logged import Losses, side_by_side
 from reftrain.record.model import Record, State, phase_title, relative, sketch_error
 
 # A sum over other shards is taken in another order. This is a hundred times fp32's rounding.
-_NORM_OF_OTHER_SHARDS = 1e-5
+ROUNDING_OF_A_SUM = 1e-5
 
 
 def _field_differences(expected: Mapping[str, Any], found: Mapping[str, Any]) -> Iterator[str]:
@@ -77,12 +77,16 @@ def _evaluations(run: Record, iteration: int) -> dict[str, float]:
     }
 
 
+def has_other_shards(reference: Record, run: Record) -> bool:
+    return not run.expected.gather_keeps_the_shards and reference.expected.gather != run.expected.gather
+
+
 def run_differences(reference: Record, run: Record, after: int = 0) -> Iterator[str]:
     """From the step after `after` on. What only an audit records is compared where both runs have it."""
     expected = {step.iteration: step for step in reference.steps if step.iteration > after}
     if not expected or [step.iteration for step in run.steps] != list(expected):
         yield f"it ran steps {[step.iteration for step in run.steps]}, not {list(expected)}"
-    other_shards = not run.expected.gather_keeps_the_shards and reference.expected.gather != run.expected.gather
+    other_shards = has_other_shards(reference, run)
 
     def states(event: str, iteration: int) -> Iterator[str]:
         theirs, ours = reference.state(event, iteration), run.state(event, iteration)
@@ -100,7 +104,7 @@ def run_differences(reference: Record, run: Record, after: int = 0) -> Iterator[
         if their_samples and our_samples:
             yield from at(where, _field_differences(their_samples, our_samples))
         their_norm = expected[iteration].grad_norm
-        if other_shards and abs(step.grad_norm - their_norm) <= _NORM_OF_OTHER_SHARDS * their_norm:
+        if other_shards and abs(step.grad_norm - their_norm) <= ROUNDING_OF_A_SUM * their_norm:
             step = replace(step, grad_norm=their_norm)
         yield from at(where, _field_differences(asdict(expected[iteration]), asdict(step)))
         yield from states("step", iteration)

@@ -6,9 +6,10 @@ from itertools import pairwise
 
 from reftrain.checks.cases import Case
 from reftrain.checks.differences import at, largest_difference, moment, run_differences, samples_of, state_differences
+from reftrain.checks.drift import beyond_rounding, parting, without_numbers
 from reftrain.checks.soundness import NO_REPEAT, Spread
 from reftrain.checks.verdict import Verdict, failed_if, off_by, rule
-from reftrain.record.model import Record, State, sketch_error
+from reftrain.record.model import Record, State, phase_title, sketch_error
 
 # An evaluation moves this counter, and may move nothing else.
 _VALIDATED = "consumed_validation_samples"
@@ -28,23 +29,36 @@ def _judged(reference: Record, run: Record, spread: Spread, differences: list[st
     return failed_if(differences, size=largest_difference(reference, run))
 
 
+def _equal_but_for_rounding(reference: Record, run: Record, spread: Spread, after: int = 0) -> Verdict:
+    """Equal bits are asked for until a sum that is taken in another order parts the runs."""
+    parted = parting(reference, run) if spread.repeats_its_bits is not False else None
+    theirs, ours = reference, run
+    if parted:
+        theirs, ours = (without_numbers(record, parted.iteration) for record in (reference, run))
+    differences: list[str] = []
+    # If another run wrote the checkpoint, this one may have no digests of that step.
+    at_start = theirs.state("save", after) or theirs.state("step", after)
+    if at_start and run.has("load"):
+        differences += at(moment(run, "load", after), state_differences(at_start, ours.state("load")))
+    differences += run_differences(theirs, ours, after)
+    if parted is None:
+        return _judged(reference, run, spread, differences)
+    differences += beyond_rounding(reference, run, parted, spread.drift)
+    verdict = _judged(reference, run, spread, differences)
+    where = phase_title(parted.event, parted.iteration)
+    return replace(verdict, claim=f"the runs have equal bits until a sum's order parts them ({where}), then stay close")
+
+
 @rule("losses, gradient norms, state and weights equal the gather-off run's bit for bit", needs=["steps", "states"])
 def same_bits(reference: Record, run: Record, spread: Spread = NO_REPEAT) -> Verdict:
-    return _judged(reference, run, spread, list(run_differences(reference, run)))
+    return _equal_but_for_rounding(reference, run, spread)
 
 
 @rule("a resumed run equals an uninterrupted one bit for bit", needs=["steps", "states"])
 def resumes_exactly(uninterrupted: Record, resumed: Record, spread: Spread = NO_REPEAT) -> Verdict:
     if not resumed.resumed:
         return failed_if(["the run loaded no checkpoint"])
-    start = resumed.start
-    differences: list[str] = []
-    # If another run wrote the checkpoint, this one may have no digests of that step.
-    at_start = uninterrupted.state("save", start) or uninterrupted.state("step", start)
-    if at_start and resumed.has("load"):
-        differences += at(moment(resumed, "load", start), state_differences(at_start, resumed.state("load")))
-    differences += run_differences(uninterrupted, resumed, after=start)
-    return _judged(uninterrupted, resumed, spread, differences)
+    return _equal_but_for_rounding(uninterrupted, resumed, spread, after=resumed.start)
 
 
 @rule("the loaded state equals the saved state bit for bit", needs=["states", "save", "load"])

@@ -24,6 +24,7 @@ TOLERANCES = {
 }
 # How far rounding moves these depends on the model, and their tolerances are known only for the built-in ones.
 _OF_THE_DEFAULT_MODEL = ("routing", "loss", "balance loss", "gradient", "gradient's scale")
+_CLIPPED_IN_16_BITS = 2**-6  # clipping may round the gradients where they lie
 _IN_AN_EVALUATION = ("samples", "routing", "loss")
 _MOST_PARAMETERS, _MOST_WORK, _MOST_SCORES = 10**7, 10**11, 10**8
 
@@ -36,6 +37,30 @@ def too_large_for_oracle(spec: Spec) -> str | None:
     if count > _MOST_PARAMETERS or count * data.global_batch * data.seq_length > _MOST_WORK or scores > _MOST_SCORES:
         return f"too large for the oracle: {count:,} parameters, {data.global_batch} x {data.seq_length} tokens a step"
     return None
+
+
+def _beyond(phase: int, quantity: str, errors: dict[str, float], tolerance: float, where: str = "") -> Problems:
+    beyond = [(error, name) for name, error in errors.items() if not error <= tolerance]
+    for error, name in sorted(beyond, reverse=True):
+        what = f"the {quantity} of {name}" if name else f"the {quantity}"
+        yield Problem(phase, f"{what}{where}: off by {error:.1e}, and {tolerance:g} is allowed", error)
+
+
+@rule("the learning rate, the gradient norm, clipping and AdamW follow the flags", needs=["update"])
+def updates_as_the_flags_ask(run: Record) -> Verdict:
+    """The size of a failure is the relative error."""
+    tolerances = {quantity: exact for quantity, (exact, _) in TOLERANCES.items()}
+    if run.expected.state_bits.get("gradients", 32) < 32:
+        tolerances["update"] = _CLIPPED_IN_16_BITS
+
+    def problems(rank: Rank, audit: Audit) -> Problems:
+        for index, (phase, seen) in enumerate(zip(rank.phases, audit.phases, strict=True)):
+            if phase.name == "step" and not seen.update:
+                yield Problem(index, "the oracle did not see the update")
+            for quantity, errors in seen.update.items():
+                yield from _beyond(index, quantity, errors, tolerances.get(quantity, 0.0))
+
+    return on_each_audit(run, problems)
 
 
 @rule("a plain, unsharded run has the same results", needs=["oracle"])
@@ -55,13 +80,8 @@ def matches_oracle(run: Record) -> Verdict:
                     continue
                 if quantity not in seen.oracle:
                     yield Problem(index, f"the oracle did not see the {quantity}")
-                tolerance = TOLERANCES[quantity][rounded]
                 errors = seen.oracle.get(quantity, {})
-                beyond = [(error, name) for name, error in errors.items() if not error <= tolerance]
-                for error, name in sorted(beyond, reverse=True):
-                    what = f"the {quantity} of {name}" if name else f"the {quantity}"
-                    how_far = f"off by {error:.1e}, and {tolerance:g} is allowed"
-                    yield Problem(index, f"{what}, over all ranks: {how_far}", error)
+                yield from _beyond(index, quantity, errors, TOLERANCES[quantity][rounded], ", over all ranks")
 
     return on_each_audit(run, problems, f"a plain, unsharded run has the same {', '.join(judged)}")
 

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from inspect import signature
 
-from reftrain.checks import active, differences, equality, memory, oracle, savings, soundness, weights
+from reftrain.checks import active, differences, drift, equality, memory, oracle, savings, soundness, weights
 from reftrain.checks.cases import Case
 from reftrain.checks.soundness import NO_REPEAT, Spread
 from reftrain.checks.verdict import Rule, Verdict
+from reftrain.errors import RunError
 from reftrain.record.model import PARTS, Part, Record
 
 KINDS = ("Pair", "Coherent", "Clean", "Neutral", "Resume", "Oracle", "Codec", "Active", "Memory")
@@ -34,6 +35,8 @@ def _checks_of(case: Case, steps_for_growth: int) -> Iterator[Check]:
     def check(kind: str, name: str, rule: Rule, *others: str) -> Check:
         return Check(kind, name, rule, (*others, case.name))
 
+    if case.control_of:
+        return
     yield check("Run", "sound", soundness.is_sound)
     if case.repeats:
         yield check("Run", "spread", soundness.shows_the_spread, case.repeats)
@@ -60,6 +63,8 @@ def _checks_of(case: Case, steps_for_growth: int) -> Iterator[Check]:
         yield check("Codec", "vectors", oracle.gives_known_vectors)
     if case.with_oracle:
         yield check("Oracle", "repeat", oracle.matches_oracle)
+    if case.repeats_updates:
+        yield check("Oracle", "update", oracle.updates_as_the_flags_ask)
 
     if case.same_start_as:
         yield check("Oracle", "start", equality.same_start, case.same_start_as)
@@ -78,7 +83,7 @@ def _checks_of(case: Case, steps_for_growth: int) -> Iterator[Check]:
     if case.uninterrupted:
         yield check("Resume", "bits", equality.resumes_exactly, case.uninterrupted)
         yield check("Resume", "losses", differences.within_tolerance, case.uninterrupted)
-        yield check("Memory", "resume-cost", savings.resume_costs_no_memory, case.uninterrupted)
+        yield check("Memory", "resume-cost", savings.resume_costs_no_memory, case.same_peak_as or case.uninterrupted)
 
 
 def plan(cases: Iterable[Case], parts: Collection[Part] = PARTS, steps_for_growth: int = 2) -> list[Check]:
@@ -108,10 +113,21 @@ class Judge:
 
     @cached_property
     def _spread(self) -> Spread:
+        spread = NO_REPEAT
         for case in self._cases.values():
             if case.repeats:
-                return soundness.measure_spread(self._record_of(case.repeats), self._record_of(case.name), case.arm)[0]
-        return NO_REPEAT
+                twin, repeat = self._record_of(case.repeats), self._record_of(case.name)
+                spread = soundness.measure_spread(twin, repeat, case.arm)[0]
+        return replace(spread, drift=cache(self._allowed_drift))
+
+    def _allowed_drift(self) -> drift.Drift:
+        """The control is run only if two runs have parted."""
+        for case in self._cases.values():
+            if case.control_of:
+                if not (self._is_sound(case.control_of) and self._is_sound(case.name)):
+                    raise RunError(f"{case.control_of} or {case.name} is not sound, so rounding cannot be measured")
+                return drift.allowed_by(self._record_of(case.control_of), self._record_of(case.name))
+        return drift.WITHOUT_CONTROL
 
     def __call__(self, check: Check) -> Verdict:
         records = [self._record_of(name) for name in check.cases]

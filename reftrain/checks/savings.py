@@ -7,7 +7,9 @@ from collections.abc import Callable
 from itertools import islice
 
 from reftrain.checks import peaks
+from reftrain.checks.baselines import PEAK_TOLERANCE
 from reftrain.checks.differences import largest_difference
+from reftrain.checks.drift import parting
 from reftrain.checks.equality import resumes_exactly, same_bits
 from reftrain.checks.memory import (
     on_each_measured_rank,
@@ -73,10 +75,19 @@ def _peaks_below(reference: Record, run: Record, allowance: float, claim: str) -
     if allowance:
         claim += f", give or take {in_mib(allowance)} for the repeat's spread"
 
+    rerouted = run.expected.routes_tokens and parting(reference, run) and largest_difference(reference, run) > 0
+    if rerouted:
+        claim += f", or by {PEAK_TOLERANCE:.0%} where the runs routed other tokens"
+
+    def margin(theirs: peaks.Reading, ours: peaks.Reading) -> float:
+        phase = _phase_of(run, ours)
+        is_routed = rerouted and phase and phase.name in ("step", "evaluation")
+        return max(allowance, peaks.rounding(run, theirs, ours), PEAK_TOLERANCE * theirs.bytes if is_routed else 0)
+
     pairs.sort(key=lambda pair: pair[0].bytes - pair[1].bytes)
     problems = []
     for theirs, ours in pairs:
-        if ours.bytes - theirs.bytes > max(allowance, peaks.rounding(run, theirs, ours)):
+        if ours.bytes - theirs.bytes > margin(theirs, ours):
             what, phase = peaks.described(reference, theirs, run, ours), _phase_of(run, ours)
             problems.append(with_alive_at_peak(f"{what}; the peak is in the {phase}", phase) if phase else what)
     if problems:

@@ -3,11 +3,12 @@
 import heapq
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain, pairwise
 
 from reftrain.checks.differences import Tolerance, agreements, run_differences
+from reftrain.checks.drift import LOSS, WITHOUT_CONTROL, Drift, parting, sums_in_another_order
 from reftrain.checks.peaks import readings
 from reftrain.checks.verdict import Verdict, rule
 from reftrain.config.arms import Arm
@@ -138,15 +139,21 @@ class Spread:
     losses: Tolerance = field(default_factory=Tolerance)
     peak_bytes: float = 0.0
     repeats_its_bits: bool | None = None
+    drift: Callable[[], Drift] = WITHOUT_CONTROL.copy  # once the order of a sum has parted two runs
 
     def expects_equal_bits(self, run: Record) -> bool:
         """A repeat knows better than the settings."""
         return run.expected.deterministic if self.repeats_its_bits is None else self.repeats_its_bits
 
     def tolerance_for(self, reference: Record, run: Record) -> Tolerance:
-        if reference.has("steps") and run.has("steps") and self.expects_equal_bits(run):
-            return Tolerance(0, "for runs that repeat their bits")
-        return self.losses
+        probed = reference.has("steps") and run.has("steps")
+        exact = probed and self.expects_equal_bits(run)
+        tolerance = Tolerance(0, "for runs that repeat their bits") if exact else self.losses
+        # Logs do not show whether two runs have parted, and a repeat that is exact says nothing of that.
+        if parting(reference, run) if probed else not tolerance.relative and sums_in_another_order(reference, run):
+            drifted = Tolerance(self.drift()[LOSS], "for runs that take a sum in another order")
+            return max(tolerance, drifted, key=lambda allowed: allowed.relative)
+        return tolerance
 
 
 NO_REPEAT = Spread()

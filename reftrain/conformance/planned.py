@@ -18,6 +18,7 @@ from reftrain.checks.baselines import (
     platform_of,
     read_baseline,
     shipped_baseline,
+    unless_the_other_is_measured,
 )
 from reftrain.checks.plan import Check
 from reftrain.checks.verdict import Verdict, failed_if
@@ -54,7 +55,9 @@ def test_check(subject: Subject, other: Subject | None, check: Check, draft: Fin
         draft.show(case, subject.runs.path(case))
     verdict, known = subject.judge(check), subject.known_failure(check)
     excuse = subject.excuse(check, verdict)
-    if other and not (verdict.passed or verdict.outcome == "skipped" or excuse):
+    if other and verdict.outcome == "skipped":
+        verdict = unless_the_other_is_measured(verdict, other.judge(check).measured, other.title)
+    elif other and not (verdict.passed or excuse):
         known = no_worse_than(other.judge(check), check.rule, other.title)
         excuse = known if known and known.excuses(verdict) else None
     if excuse:
@@ -73,7 +76,10 @@ def test_baseline(
     record = subject[case]
     draft.show(case, subject.runs.path(case))
     if other:
-        _hand_in(needs_no_more_memory(replace(other[case], name=other.title), record), draft)
+        verdict = needs_no_more_memory(replace(other[case], name=other.title), record)
+        if verdict.outcome == "skipped":
+            verdict = unless_the_other_is_measured(verdict, other[case].has("memory"), other.title)
+        _hand_in(verdict, draft)
         return
     if not record.has("steps", "memory"):
         pytest.skip("a baseline needs the probe's figures")

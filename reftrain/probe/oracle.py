@@ -7,14 +7,14 @@ A subject only collects what its run did, under the plain model's names, as whol
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from reftrain.config.spec import Spec
+from reftrain.config.spec import OptimizerSpec, Spec
 from reftrain.config.terms import Step
 from reftrain.probe.plain_model import PlainPass, adamw, rate_after
 from reftrain.record.model import relative
@@ -22,6 +22,7 @@ from reftrain.trainer.data.samples import Samples, split_corpus
 
 Tensors = dict[str, Tensor]
 Errors = dict[str, dict[str, float]]  # by quantity and tensor
+STATE = ("master", "exp_avg", "exp_avg_sq")
 
 
 @dataclass
@@ -64,7 +65,7 @@ def step_errors(spec: Spec, seen: SeenStep) -> Errors:
     balance_error = max(abs((step.balance_loss or 0.0) - expected.balance_loss) - balance_slack, 0.0)
     return {
         "routing": expected.regrets,
-        "loss": _apart(step.lm_loss, expected.loss),
+        "loss": apart(step.lm_loss, expected.loss),
         "balance loss": {"": relative(balance_error, expected.balance_loss)},
         "gradient": {name: _distance(found[name], grad, slack[name]) for name, grad in expected.gradients.items()},
         "gradient's scale": {
@@ -72,8 +73,8 @@ def step_errors(spec: Spec, seen: SeenStep) -> Errors:
             for name, grad in expected.gradients.items()
             if grad.dim() > 1
         },
-        "gradient norm": _apart(step.grad_norm, norm),
-        "learning rate": _apart(step.learning_rate, rate_after(step.iteration * spec.data.global_batch, spec.schedule)),
+        "gradient norm": apart(step.grad_norm, norm),
+        "learning rate": apart(step.learning_rate, rate_after(step.iteration * spec.data.global_batch, spec.schedule)),
         "update": _update_errors(spec, step.iteration, seen.before, found, norm, seen.after)
         | _bias_errors(spec, seen.before, seen.microbatches, seen.counts, seen.after),
     }
@@ -82,7 +83,7 @@ def step_errors(spec: Spec, seen: SeenStep) -> Errors:
 def evaluation_errors(spec: Spec, loss: float, state: Tensors, microbatches: Sequence[Microbatch]) -> Errors:
     with torch.no_grad():
         expected = _Repeat(spec, state, microbatches)
-    return {"routing": expected.regrets, "loss": _apart(loss, expected.loss)}
+    return {"routing": expected.regrets, "loss": apart(loss, expected.loss)}
 
 
 def _distance(found: Tensor, expected: Tensor, slack: float) -> float:
@@ -93,7 +94,7 @@ def _along(found: Tensor, expected: Tensor) -> Tensor:
     return expected * relative(float((found * expected).sum()), float(expected.square().sum()))
 
 
-def _apart(found: float, expected: float) -> dict[str, float]:
+def apart(found: float, expected: float) -> dict[str, float]:
     return {"": relative(abs(found - expected), abs(expected))}
 
 
@@ -128,16 +129,30 @@ def _update_errors(
     spec: Spec, step: int, before: Tensors, gradients: Mapping[str, Tensor], norm: float, after: Tensors
 ) -> dict[str, float]:
     rate = rate_after((step - 1) * spec.data.global_batch, spec.schedule)
-    shrink = min(1.0, spec.optimizer.clip / (norm + 1e-6)) if spec.optimizer.clip else 1.0
-    errors = {}
-    for parameter, grad in gradients.items():
-        names = [f"{kind}.{parameter}" for kind in ("master", "exp_avg", "exp_avg_sq")]
-        master, mean, square = (before[name] for name in names)
-        for name, expected in zip(
-            names, adamw(master, mean, square, grad * shrink, spec.optimizer, rate, step), strict=True
-        ):
-            errors[name] = _change_error(before[name], after[name], expected)
+    errors: dict[str, float] = {}
+    for name, grad in gradients.items():
+        settings = spec.optimizer if grad.dim() > 1 else replace(spec.optimizer, weight_decay=0.0)
+        errors |= adamw_errors(name, before, after, clipped(grad, norm, settings.clip), settings, rate, step)
     return errors
+
+
+def clipped(gradient: Tensor, norm: float, clip: float) -> Tensor:
+    return gradient.double() * (min(1.0, clip / (norm + 1e-6)) if clip else 1.0)
+
+
+def adamw_errors(
+    parameter: str, before: Tensors, after: Tensors, gradient: Tensor, settings: OptimizerSpec, rate: float, step: int
+) -> dict[str, float]:
+    """The tensors may be any of the parameter's elements, so long as they are the same ones."""
+    names = [f"{kind}.{parameter}" for kind in STATE]
+    master, mean, square = (before[name].double() for name in names)
+    expected = adamw(master, mean, square, gradient, settings, rate, step)
+    return {name: _change_error(before[name], after[name], new) for name, new in zip(names, expected, strict=True)}
+
+
+def with_fp32_betas(settings: OptimizerSpec) -> OptimizerSpec:
+    """Fused Adam is handed them in fp32, which for 0.999 changes 1 - beta by 1.3e-5 of itself."""
+    return replace(settings, beta1=float(np.float32(settings.beta1)), beta2=float(np.float32(settings.beta2)))
 
 
 def _bias_errors(
@@ -159,6 +174,7 @@ def _bias_errors(
 
 
 def _change_error(before: Tensor, after: Tensor, expected: Tensor) -> float:
-    """Against the size of the change, forgiving the few roundings that fp32 needs to make it."""
-    rounding = 2**-22 * torch.maximum(before.abs(), expected.abs())
+    """Against the size of the change, forgiving the few roundings that fp32 needs to make it, or bf16 to keep it."""
+    unit = 2**-7 if after.dtype == torch.bfloat16 else 2**-22
+    rounding = unit * torch.maximum(before.double().abs(), expected.abs())
     return relative(float(((after - expected).abs() - rounding).clamp(min=0).norm()), float((expected - before).norm()))

@@ -1,7 +1,7 @@
 """The oracle's maths: one process, float64, torch's own autograd, and no code shared with the trainer."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from reftrain.config.spec import ModelSpec, MoESpec, OptimizerSpec, ScheduleSpec
+from reftrain.record.model import relative
 
 # Scores closer than this may come out in either order in fp32.
 _TIE = 1e-6
@@ -104,14 +105,26 @@ def _choose(scores: Tensor, moe: MoESpec) -> Tensor:
     return scores.topk(moe.topk).indices
 
 
-def rate_after(samples: int, schedule: ScheduleSpec) -> float:
+# The share of the way from the least rate to the highest that is left, by the share of the decay that is done.
+_LEFT: dict[str, Callable[[float], float]] = {
+    "constant": lambda done: 1.0,
+    "linear": lambda done: 1 - done,
+    "cosine": lambda done: math.cos(done * math.pi / 2) ** 2,
+    "exponential": lambda done: 2 ** (1 - done) - 1,
+    "minus_sqrt": lambda done: 1 - math.sqrt(done),
+}
+
+
+def rate_after(samples: int, schedule: ScheduleSpec, last_decay: tuple[float, str] | None = None) -> float:
+    """With a `last_decay`, of so many samples in that style, the rate is stable until that begins."""
     warm, end = schedule.warmup_samples, schedule.decay_samples
-    if samples < warm:
+    if warm and samples <= warm:
         return schedule.warmup_init * (1 - samples / warm) + schedule.lr * samples / warm
-    if schedule.style == "inverse-square-root" and samples <= end:
-        return max(schedule.min_lr, schedule.lr * (max(warm, 1) / max(samples, 1)) ** 0.5)
-    done = min(1.0, (samples - warm) / (end - warm))
-    left = {"constant": 1.0, "linear": 1 - done, "cosine": math.cos(done * math.pi / 2) ** 2}.get(schedule.style, 0.0)
+    if schedule.style == "inverse-square-root":
+        rate = schedule.lr * (max(warm, 1) / max(samples, 1)) ** 0.5
+        return max(schedule.min_lr, rate if samples <= end else 0.0)
+    length, style = last_decay or (end - warm, schedule.style)
+    left = _LEFT[style](1.0 if samples > end else relative(max(samples - (end - length), 0), length))
     return schedule.lr * left + schedule.min_lr * (1 - left)
 
 
@@ -121,5 +134,4 @@ def adamw(
     mean = settings.beta1 * mean + (1 - settings.beta1) * grad
     square = settings.beta2 * square + (1 - settings.beta2) * grad**2
     direction = mean / (1 - settings.beta1**step) / ((square / (1 - settings.beta2**step)).sqrt() + settings.eps)
-    decay = settings.weight_decay if master.dim() > 1 else 0.0
-    return master - rate * (direction + decay * master), mean, square
+    return master - rate * (direction + settings.weight_decay * master), mean, square

@@ -92,6 +92,9 @@ class Expected:
     gather_saving_bytes: dict[int | None, int] = field(default_factory=dict)  # by rank; None is the last
 
     deterministic: bool = False
+    clip: float = 0.0  # the gradient norm above which it clips, or 0
+    replicas: int = 1  # the most ranks that add to one gradient
+    routes_tokens: bool = False  # so its peaks move with its numbers
 
     # What else the evidence can be held to. Without one of these, its rules ask for less.
     accounts_for_every_byte: bool = False  # no library fills a cache as it goes

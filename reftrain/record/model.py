@@ -27,9 +27,12 @@ Part = Literal[
     "microbatches",
     "codec",
     "oracle",
+    "update",  # each step's, repeated from its own gradients
 ]
 PARTS: frozenset[Part] = frozenset(get_args(Part))
-AUDITED_PARTS: frozenset[Part] = frozenset({"reads", "gradients", "features", "microbatches", "codec", "oracle"})
+AUDITED_PARTS: frozenset[Part] = frozenset(
+    {"reads", "gradients", "features", "microbatches", "codec", "oracle", "update"}
+)
 PROBED_PARTS = PARTS - {"losses", "peaks", "saving"}
 
 
@@ -136,6 +139,7 @@ class PhaseAudit:
     reencoded: list[str] = field(default_factory=list)  # weights with the masters' values, but in other bytes
     state_bits: dict[str, int] = field(default_factory=dict)  # after a step: the narrowest element of each kind
     host_bytes: list[int] = field(default_factory=list)  # around a watched load or save; the last adds the run's end
+    update: dict[str, dict[str, float]] = field(default_factory=dict)  # as `oracle`, for this rank's shards
 
 
 @dataclass(frozen=True)

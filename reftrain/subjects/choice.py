@@ -53,6 +53,7 @@ class Recorded(Subject):
             gather: Gather = "reuse" if first.spec.get("fp8_recipe") == "mxfp8" else "on"
             cases = megatron_cases.cases_of(gather, megatron_cases.ASYNCHRONOUS * asynchronous, parallel=True)
             cases = [case if case.name in records else replace(case, repeats=None) for case in cases]
+            cases = [case for case in cases if case.name in records or not case.control_of]
             self.checks = megatron_cases.checks_of(cases)
             version = str(first.environment.get("megatron")).partition(" ")[0]
             set_up = {name: first.labels.get(name) == "True" for name in ("built_in", "load_fix")}

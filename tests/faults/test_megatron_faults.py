@@ -56,6 +56,7 @@ STATE_FAULTS = [
     ("core/optimizer/optimizer.py", r"\[state_dict\] \* len\(self\.chained_optimizers\)", "[state_dict, None]"),
     ("core/transformer/moe/router.py", r"self\.expert_bias\.data = self\.expert_bias\.data\.to\(.*", "pass"),
     ("core/optimizer_param_scheduler.py", r"return sd_value", "return cls_value"),
+    ("core/optimizer_param_scheduler.py", r"(param_group\['lr'\] = )(self\.get_lr)", r"\1-\2"),
     # An evaluation resets the routers' bias.
     (
         TRAINING,
@@ -82,9 +83,10 @@ STATE_WITNESSES = {
     "pair-bits-scratch-on-overlap": r"step 2 \(after step 1\): lm_loss is",
     "pair-losses-scratch-on-overlap": r"step 2: the loss is",
     "oracle-repeat-scratch-off": r"rank 0, step 1 \(after build\): the gradient of layers\.\d\.mlp\.fc\d, over all",
+    "oracle-update-scratch-off": r"(?s)rank 0, step 1 .*the learning rate: off by 2\.0e.*the update of master\.",
     "resume-weights-resume-on-no-optim": r"load at step 3 \(after build\): master\..*experts.* differs from the saved",
     "active-precision-scratch-off": r"rank 0, step 1 \(after build\): expert_bias is kept in 16 bits",
-    "resume-bits-resume-on-schedule": r"step 4 \(after load at step 3\): learning_rate is 0\.001, not",
+    "resume-bits-resume-on-schedule": r"step 4 \(after load at step 3\): learning_rate is -0\.001, not",
     "neutral-state-scratch-off": r"evaluation at step 4 \(after step 4\): .*expert_bias differs",
     "neutral-later-scratch-on-overlap": r"step 5 \(after evaluation at step 4\): lm_loss is",
     "resume-load-resume-on": r"load at step 3 \(after build\): exp_avg\..* differs",

@@ -22,9 +22,7 @@ TRAINING=(
     --seq-length 64 --max-position-embeddings 512 --micro-batch-size 1 --train-iters 100 --deterministic-mode
     --lr 1e-3 --min-lr 1e-4 --lr-warmup-init 5e-4 --lr-warmup-iters 2 --lr-decay-style cosine
     --adam-beta2 0.95 --weight-decay 0.1
-    # Gather gives the ranks other shards. A sum of two does not depend on its order, but the gradient norm's does.
-    # So with two replicas, and clipping that never bites, a sound Megatron gives the same bits with gather as without.
-    --clip-grad 1000
+    --clip-grad 1.0  # it bites in every step
     --bf16 --fp8-format e4m3 --fp8-recipe mxfp8 --use-distributed-optimizer --ckpt-format torch_dist
     --ddp-bucket-size 15000  # several buckets of each kind
 )

@@ -74,6 +74,12 @@ class Arguments(dict[str, str]):
         value = self.get(name, "")
         return int(value) if value.isdecimal() and len(value) < 19 else None
 
+    def number(self, name: str) -> float | None:
+        try:
+            return float(self.get(name, ""))
+        except ValueError:
+            return None
+
     def switch(self, name: str) -> bool | None:
         return {"True": True, "False": False}.get(self.get(name, ""))
 

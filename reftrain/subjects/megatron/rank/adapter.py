@@ -235,6 +235,14 @@ class MegatronAdapter:
             return [_as_rounded_by_adam(master, state) for master, state in self._owned()]
         return []
 
+    def gradients(self) -> list[Shard]:
+        """When the optimizer is called, each rank's own part of the buffer is reduced, and nothing is clipped yet."""
+        shards = []
+        for master in self.masters():
+            parameter: Any = self.parameters[master.name].tensor
+            shards.append(master._replace(values=parameter.main_grad.view(-1)[master.start : master.stop]))
+        return shards
+
     def replicated(self) -> list[Rows]:
         # Looked up each time, since Megatron replaces the tensor to keep it in fp32.
         return [Rows(bias.name, 0, bias.module.get_buffer(bias.attribute).view(-1, 1)) for bias in self._biases]

@@ -21,6 +21,7 @@ from reftrain import load_fix
 from reftrain.config.spec import Spec
 from reftrain.probe.hooks import after_import
 from reftrain.runner import guard
+from reftrain.subjects.megatron.job.update import Update
 from reftrain.subjects.megatron.rank import hooks, repairs
 
 PROBED = "probed.json"  # the probe's part of the record, in the run's folder
@@ -60,6 +61,7 @@ class ProbeSettings:
     emulated: bool
     watches_host: bool
     oracle_spec: Spec | None = None  # if the oracle is to repeat this run
+    update: Update | None = None  # if it is to repeat the updates
 
 
 def observer_in(file: Path, folder: Path) -> hooks.Listener:

@@ -28,6 +28,7 @@ from reftrain.probe.oracle import (
     in_sample_order,
     sample_errors,
     step_errors,
+    with_fp32_betas,
 )
 from reftrain.probe.recorder import Probe
 from reftrain.subjects.megatron.checkpoints.tensors import IN_A_LAYER, OUTSIDE_LAYERS
@@ -120,12 +121,7 @@ class Oracle:
         self._notes.balance_losses.append(loss.item() / coefficient)
 
     def _note_gradients(self, *_: Any, **__: Any) -> None:
-        """When the optimizer is called, each rank's own part of the buffer is reduced, and nothing is clipped yet."""
-        shards = []
-        for master in self._adapter.masters():
-            parameter: Any = self._adapter.parameters[master.name].tensor
-            shards.append(master._replace(values=parameter.main_grad.view(-1)[master.start : master.stop]))
-        self._notes.gradients = _on_host(shards)
+        self._notes.gradients = _on_host(self._adapter.gradients())
 
     def phase_started(self, phase: PhaseName) -> None:
         self._notes, self._watching = _Notes(), phase in ("step", "evaluation")
@@ -155,7 +151,8 @@ class Oracle:
         batch = self._spec.data.global_batch
         if phase == "step":
             errors = self._sample_errors("train", (self._adapter.iteration - 1) * batch, batch, microbatches)
-            errors |= step_errors(_with_fp32_betas(self._spec), self._seen_step(by_rank, microbatches, before))
+            spec = replace(self._spec, optimizer=with_fp32_betas(self._spec.optimizer))
+            errors |= step_errors(spec, self._seen_step(by_rank, microbatches, before))
         else:
             count = self._spec.data.eval_iters * batch
             errors = self._sample_errors("validation", self._validated, count, microbatches)
@@ -177,12 +174,6 @@ class Oracle:
         results = replace(self._probe.steps[-1], balance_loss=float(np.mean(balance_losses or [0.0])))
         counts = np.sum([list(notes.counts.values()) for notes in by_rank], axis=0)
         return SeenStep(results, microbatches, before, after, gradients, counts.tolist())
-
-
-def _with_fp32_betas(spec: Spec) -> Spec:
-    """Fused Adam is handed them in fp32, which for 0.999 changes 1 - beta by 1.3e-5 of itself."""
-    beta1, beta2 = (float(np.float32(beta)) for beta in (spec.optimizer.beta1, spec.optimizer.beta2))
-    return replace(spec, optimizer=replace(spec.optimizer, beta1=beta1, beta2=beta2))
 
 
 def _on_host(shards: Iterable[Shard]) -> list[_HostShard]:

@@ -20,10 +20,11 @@ from reftrain.subjects.megatron.rank.auditor import Auditor
 from reftrain.subjects.megatron.rank.hooks import FUNCTIONS, TRAINING, Listener, Model, Result
 from reftrain.subjects.megatron.rank.main import PROBED, ProbeSettings, import_megatron
 from reftrain.subjects.megatron.rank.oracle import Oracle
+from reftrain.subjects.megatron.rank.update import UpdateOracle
 from reftrain.trainer.checkpoint.folders import TRACKER
 
 _LOST_WITHOUT: dict[PhaseName, list[Part]] = {
-    "build": ["states", "reads", "gradients", "features", "oracle"],
+    "build": ["states", "reads", "gradients", "features", "oracle", "update"],
     "load": ["load"],
     "step": sorted(PROBED_PARTS),
     "evaluation": ["evaluation"],
@@ -51,6 +52,7 @@ class Probing(Listener):
         if settings.recipe and settings.recipe not in RECIPES:
             self._adapter.absent["reads"] = f"the probe cannot repeat the quantization of {settings.recipe} scaling"
         self._oracle: Oracle | None = None
+        self._update: UpdateOracle | None = None
         self._training: Any = None
         self._weights: dict[str, str] = {}
         self._meters = ExitStack()
@@ -62,6 +64,19 @@ class Probing(Listener):
             self._adapter.absent |= dict.fromkeys(_LOST_WITHOUT[phase], f"{TRAINING} has no {FUNCTIONS[phase]}")
         if torch.cuda.is_available():
             self._keep_logged_peaks_true()
+        if hasattr(training, "maybe_finalize_async_save"):
+            self._end_saves_after_one_step(training)
+
+    def _end_saves_after_one_step(self, training: Any) -> None:
+        """An asynchronous save holds device memory until Megatron finds it done, which would depend on the disk."""
+        finalize = training.maybe_finalize_async_save
+
+        def finalize_on_time(blocking: bool = False, *arguments: Any, **options: Any) -> None:
+            just_saved = self._began and [phase.name for phase in self._probe.memory.phases[-1:]] == ["save"]
+            if blocking or not just_saved:
+                finalize(True, *arguments, **options)
+
+        training.maybe_finalize_async_save = finalize_on_time
 
     def build_started(self) -> None:
         """The meter is opened only now, so that Megatron is the first to touch its GPU."""
@@ -104,6 +119,9 @@ class Probing(Listener):
         if self._settings.oracle_spec:
             self._oracle = Oracle(self._settings.oracle_spec, self._probe, self._adapter)
             self._oracle.attach(model)
+        if self._settings.update:
+            self._update = UpdateOracle(self._settings.update, self._probe, self._adapter)
+            self._update.attach(model)
         self._end_build()
         # A load happens inside the builder, which only now gives the model and the optimizer.
         self._probe.note_state(self._probe.memory.phases[-1].name)
@@ -127,6 +145,8 @@ class Probing(Listener):
             self._note_results(phase, result)
         if self._oracle:
             self._oracle.phase_ended(phase)
+        if self._update and phase == "step":
+            self._update.step_ended(result)
         if phase != "load":
             self._probe.note_state(phase)
 

@@ -20,6 +20,7 @@ class Release:
     portable_checkpoints: tuple[str, ...] = ()  # the flags for a checkpoint that loads with gather flipped
     counts_first_loss_twice: bool = False  # the first step's log line does not reset the running mean
     null_tokenizer_adds: int = 1  # tokens, to --vocab-size
+    own_init_spares_embeddings: bool = True  # with --embedding-init-method-std, they get no weight decay
     # For predicting its memory.
     grouped_experts_take_bias: bool = False
     router_has_bias: bool = False  # unless --disable-bias-linear
@@ -55,6 +56,7 @@ _add(
     "log_memory_interval",
     transformer_engine="2.12.0",
     counts_first_loss_twice=True,
+    own_init_spares_embeddings=False,
     update_drops_blockwise_columns=False,
 )
 _add("0.17.1", "async_ckpt_cpu_priority", resiliency="0.6.0", wheel_trains=True, reuse_holds_plain_weights_twice=False)

@@ -13,6 +13,8 @@ from reftrain.record.model import PARTS
 STEPS, RESUME_AT, EVALUATE_AT = 6, 3, 4
 ASYNCHRONOUS = ("--async-save", "--use-persistent-ckpt-worker")
 UNFUSED = ("--no-gradient-accumulation-fusion",)
+# Clipping lets a pair part by rounding. With two replicas, the pair that has this must keep equal bits to its end.
+_NEVER_CLIPS = ("--clip-grad", "1000")
 # Each takes four ranks, which leaves two replicas of every weight, the experts' too.
 PARALLEL_RANKS = 4
 _PARALLEL = {
@@ -45,26 +47,28 @@ def _matrix(gather: Gather) -> list[Case]:
                 case = replace(case, watches_host=case.arm.gathers and not overlap)
             elif case.arm.gathers and overlap:
                 case = replace(case, quiet="quiet")
-            elif not case.arm.gathers and not overlap:
-                case = replace(case, with_oracle=True)
+            elif not overlap:
+                case = replace(case, with_oracle=not case.arm.gathers, repeats_updates=True)
             cases.append(case)
     return [
         *cases,
         replace(cases[0], name="repeat", repeats=cases[0].name),
+        replace(cases[0], name="control", control_of=cases[0].name, has_baseline=False),
         Case("quiet", Arm(gather, overlap=True), STEPS, ("--eval-iters", "0")),
     ]
 
 
 def _flipped(gather: Gather, flags: tuple[str, ...]) -> list[Case]:
     """A checkpoint that was saved without gather is loaded with it, and the other way round."""
+    flags += _NEVER_CLIPS
     off = Case("saver-off", Arm("off", overlap=True), STEPS, flags, saves=True)
     on = _paired(off, "saver-on", gather)
     cases = [off, on]
     for saver, other in ((off, on), (on, off)):
         arm = replace(other.arm, resumed=True)
         name = f"resume-{'on' if arm.gathers else 'off'}-flipped"
-        case = Case(name, arm, STEPS, flags, saves=True, loads=(saver.name, RESUME_AT), uninterrupted=other.name)
-        cases.append(replace(case, watches_host=arm.gathers))
+        case = Case(name, arm, STEPS, flags, saves=True, loads=(saver.name, RESUME_AT), uninterrupted=saver.name)
+        cases.append(replace(case, same_peak_as=other.name, watches_host=arm.gathers))
     return cases
 
 
@@ -87,7 +91,7 @@ def _parallel(gather: Gather) -> list[Case]:
     for name, flags in _PARALLEL.items():
         layout = (*flags, "--expert-model-parallel-size", "1", "--ranks", str(PARALLEL_RANKS))
         off = Case(f"{name}-off", Arm("off", overlap=True), STEPS, layout, saves=True)
-        cases += [off, _paired(off, f"{name}-on", gather)]
+        cases += [replace(off, repeats_updates=True), _paired(off, f"{name}-on", gather)]
     return cases
 
 

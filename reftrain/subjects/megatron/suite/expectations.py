@@ -16,7 +16,7 @@ from reftrain.subjects.megatron.releases.known import newer_than_known, release_
 
 # Restated here, so that Megatron's own choice can be wrong.
 _FP8_LAYERS = r"\.linear_\w+\.weight\d*( |$)"
-_BITS = {"torch.float16": 16, "torch.bfloat16": 16, "torch.uint8": 8}
+_BITS = {"torch.float16": 16, "torch.bfloat16": 16, "torch.uint8": 8, "fp16": 16, "bf16": 16, "fp8": 8}
 
 
 def with_expectations(record: Record) -> Record:
@@ -45,6 +45,8 @@ def with_expectations(record: Record) -> Record:
         absent.setdefault("features", "the flags leave some layers out of FP8")
     if not any(seen.oracle for rank in record.ranks if rank.audit for seen in rank.audit.phases):
         absent.setdefault("oracle", "the run was made without the oracle")
+    if not any(seen.update for rank in record.ranks if rank.audit for seen in rank.audit.phases):
+        absent.setdefault("update", "the run's updates were not repeated")
     versions = (record.logged.versions if record.logged else {}) | record.environment
     expected = Expected(
         settings=arguments.deciding(),
@@ -70,6 +72,9 @@ def with_expectations(record: Record) -> Record:
         oracle_leaves_out=("samples",) if arguments.switch("mock_data") else (),
         gather_saving_bytes=savings,
         deterministic=bool(arguments.switch("deterministic_mode")) or is_emulated(record),
+        clip=arguments.number("clip_grad") or 0.0,
+        replicas=_replicas(arguments),
+        routes_tokens=bool(arguments.count("num_experts")),
     )
     return replace(record, expected=expected, absent=absent)
 
@@ -93,6 +98,15 @@ def _counted_savings(counts: dict[int, dict[str, int]], arguments: Arguments) ->
 
 def is_emulated(record: Record) -> bool:
     return record.environment.get("figures") == "emulated"
+
+
+def _replicas(arguments: Arguments) -> int:
+    tensor, stages, experts, expert_tensor = (
+        arguments.count(f"{kind}_parallel_size") or 1
+        for kind in ("tensor_model", "pipeline_model", "expert_model", "expert_tensor")
+    )
+    sharing = min(tensor, experts * expert_tensor) if arguments.count("num_experts") else tensor
+    return (arguments.count("world_size") or 1) // (stages * sharing)
 
 
 def _state_bits(arguments: Arguments) -> dict[str, int]:

@@ -28,11 +28,8 @@ _ALWAYS = f"""--use-distributed-optimizer --exit-interval {STEPS} --eval-interva
     --log-interval 1 --tensorboard-log-interval 1 --log-memory-to-tensorboard"""
 # Megatron orders every sample of the whole schedule before its first step.
 _LONGEST = {"samples": 100_000, "iters": 100}
-_OUT_OF_REACH = 1000
-_NO_CLIPPING = (
-    f"Clipping never bites: --clip-grad {_OUT_OF_REACH}. Gather changes the order of the gradient norm's sum, "
-    "and clipping would pass that rounding on to the weights."
-)
+# The control's first weights are one rounding of bf16 larger, which sets off FP8's noise and changes little else.
+_CONTROL_FACTOR = 1 + 2**-8
 _FP8_FLAGS = ("fp8-format", "fp8-recipe", "moe-router-padding-for-fp8")
 
 
@@ -79,10 +76,7 @@ class Scenario:
         ranks = job.flags.get("ranks") or job.launch.ranks() or job.launch.count("nnodes") or 1
         if self.is_built_in or not self.hardware.emulated:
             return Shrunk([], ranks, [])
-        shrunk = shrink(job.launch.flags, ranks, job.overrides)
-        if self._is_on_the_command_line("clip-grad") or not 0 < job.flags.value("clip-grad") < _OUT_OF_REACH:
-            return shrunk
-        return Shrunk([*shrunk.flags, "--clip-grad", str(_OUT_OF_REACH)], shrunk.ranks, [*shrunk.changes, _NO_CLIPPING])
+        return shrink(job.launch.flags, ranks, job.overrides)
 
     def _recipe(self) -> str:
         """Hopper has no MXFP8, and the emulator nothing else. On real GPUs the user's own flags have the last word."""
@@ -120,9 +114,14 @@ class Scenario:
             _shortened(self.job.flags),
             ["--save-interval", str(RESUME_AT)] if case.saves else [],
             ["--ckpt-step", str(case.loads[1])] if case.loads else [],
+            _nudged(self.job.flags) if case.control_of else [],
             case.arm.flags,
             case.more_flags,
         )
+
+
+def _nudged(flags: Flags) -> list[str]:
+    return ["--init-method-std", str(flags.value("init-method-std") * _CONTROL_FACTOR)]
 
 
 def _shortened(flags: Flags) -> list[str]:

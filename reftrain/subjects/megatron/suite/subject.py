@@ -28,6 +28,7 @@ from reftrain.runner.ranks import local_ranks
 from reftrain.runner.runs import Runs, Subject
 from reftrain.runner.settings import Settings, Tier, split_words
 from reftrain.runner.supervisor import LAUNCHER, Start, Supervisor, start_command
+from reftrain.subjects.megatron.job.update import update_of
 from reftrain.subjects.megatron.logs.folder import read_files
 from reftrain.subjects.megatron.logs.stdout import read_log
 from reftrain.subjects.megatron.rank.hooks import Listener
@@ -133,7 +134,17 @@ class Megatron(Subject):
         return self._known_failures.get(str(check))
 
     def why_impossible(self, check: Check) -> str | None:
-        return self._why_no_oracle(self.cases[check.cases[-1]]) if check.kind == "Oracle" else None
+        if check.kind != "Oracle":
+            return None
+        why_not = self._why_no_update if check.name == "update" else self._why_no_oracle
+        return why_not(self.cases[check.cases[-1]])
+
+    def _why_no_update(self, case: Case) -> str | None:
+        try:
+            update_of(self.scenario.job_of(case))
+        except InputError as error:
+            return f"the oracle cannot follow the update: {error}"
+        return None
 
     def _why_no_oracle(self, case: Case) -> str | None:
         if self._entry != OUR_ENTRY_SCRIPT and self._entry.name != "pretrain_gpt.py":
@@ -155,6 +166,8 @@ class Megatron(Subject):
         logs.mkdir(exist_ok=True)
         oracle_spec = self._oracle_spec(case) if case.with_oracle and not self._why_no_oracle(case) else None
         probe = ProbeSettings(case.start, str(self.job.recipe), self._emulated, case.watches_host, oracle_spec)
+        if case.repeats_updates and not self._why_no_update(case):
+            probe = replace(probe, update=update_of(self.scenario.job_of(case)))
         entry = self._shared / "entry.py" if self._entry == OUR_ENTRY_SCRIPT else self._entry
         job = self.scenario.job_of(case).with_flags(self._places(case, folder))
         (folder / "command").write_text(shlex.join([str(entry), *job.words]) + "\n")

@@ -4,6 +4,7 @@ import json
 import re
 
 from reftrain.cli import main
+from reftrain.subjects.choice import read_run
 
 SUITE = ["--pyargs", "reftrain.conformance", "-m", "cpu", "--reftrain-report=out"]
 # These could be skipped, or excused, without changing the exit status.
@@ -13,6 +14,8 @@ MUST_PASS = [
     "clean-buffers-scratch-on-overlap",
     "memory-host-resume-on",
     "oracle-repeat-scratch-off",
+    "oracle-update-scratch-on",
+    "oracle-update-tp-off",
     "resume-bits-resume-on-schedule",
     "resume-weights-resume-on-no-optim",
 ]
@@ -30,6 +33,14 @@ def test_stock_fails_only_what_is_known_and_every_report_says_emulated(run_pytes
     findings = json.loads((tmp_path / "out/report.json").read_text())["findings"]
     budget = next("\n".join(found["details"]) for found in findings if found["claim"].startswith("the load peaks"))
     assert re.search(r"(?s)optimizer/distrib_optimizer\.py:\d+.*-m reftrain\.load_fix", budget)
+
+    records = {
+        case: read_run(next(tmp_path.glob(f"out/records/*.{case}.record.json"))) for case in ("scratch-on", "saver-on")
+    }
+    assert all(step.grad_norm > records["scratch-on"].expected.clip > 0 for step in records["scratch-on"].steps)
+    # However fast the disk is, an asynchronous save lets go of its tensors after the same step.
+    rests = {str(phase): phase.resting_bytes for phase in records["saver-on"].ranks[0].phases}
+    assert rests["step 4"] > rests["step 5"]
 
     stored = ["--records", str(tmp_path / "out"), "--baselines", str(tmp_path / "baselines")]
     assert main(["baselines", "update", *stored]) == 1, "its failures must be known ones"

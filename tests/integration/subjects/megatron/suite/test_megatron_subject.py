@@ -56,6 +56,17 @@ def test_a_missing_hook_loses_only_its_own_checks(tmp_path):
     assert ask("memory-load-budget-resume-on").passed
 
 
+def test_a_fork_that_blinds_a_check_is_not_green_against_its_base(run_pytest, tmp_path):
+    source = shutil.copytree(CHECKOUT, tmp_path / "fork") / "megatron/training/training.py"
+    source.write_text(source.read_text().replace("train_step", "take_a_step"))
+    (tmp_path / "job.sh").write_text("torchrun --nproc_per_node 1 pretrain_gpt.py --num-layers 1")
+    options = ["--pyargs", "reftrain.conformance", "-m", "gpu", "-k", "growth-quiet or (baseline and quiet)"]
+    options += ["--reftrain-megatron=fork", "--reftrain-launch=job.sh", f"--reftrain-launcher={sys.executable}"]
+    status, output = run_pytest(*options, f"--reftrain-against={CHECKOUT}")
+    assert (status, "2 failed" in output) == (3, True), output
+    assert re.search(r"it is measured on Megatron .*, but not here\s+.* has no train_step", output), output
+
+
 def test_the_port_at_which_ranks_meet_is_held_from_the_start():
     with local_ranks(2, gpus=0) as ranks, socket.socket() as rival, pytest.raises(OSError, match="in use"):
         rival.bind(("127.0.0.1", int(ranks["rank 1"]["MASTER_PORT"])))

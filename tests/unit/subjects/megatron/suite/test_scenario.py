@@ -72,15 +72,12 @@ def test_the_reporters_script_needs_only_what_it_cannot_know():
     assert "--fp8-param-gather --reuse-grad-buf-for-mxfp8-param-ag " in line(scenario, "resume-on-overlap")
 
 
-@pytest.mark.parametrize(
-    ("script", "given", "runs_with"), [("1.0", [], "1000"), ("0", [], "0"), ("1.0", ["--clip-grad", "2"], "2")]
-)
-def test_under_emulation_clipping_bites_only_if_asked(tmp_path, script, given, runs_with):
+@pytest.mark.parametrize("clip", ["1.0", "0"])
+def test_under_emulation_the_job_keeps_its_clipping(tmp_path, clip):
     model = "--num-layers 2 --hidden-size 64 --num-attention-heads 4 --seq-length 64"
-    (path := tmp_path / "job.sh").write_text(f"python pretrain_gpt.py {model} --clip-grad {script}")
-    scenario = Scenario(SOURCE, path, given, Hardware(emulated=True))
-    assert f"--clip-grad {runs_with} " in line(scenario, "scratch-on")
-    assert any("Clipping" in change for change in scenario.changes) == (runs_with == "1000")
+    (path := tmp_path / "job.sh").write_text(f"python pretrain_gpt.py {model} --clip-grad {clip}")
+    scenario = Scenario(SOURCE, path, [], Hardware(emulated=True))
+    assert f"--clip-grad {clip} " in line(scenario, "scratch-on")
 
 
 def test_what_cannot_be_known_is_refused(tmp_path):

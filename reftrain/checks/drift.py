@@ -1,0 +1,111 @@
+"""How far rounding may move a run with gather from the run without it.
+
+Gather gives Megatron's ranks other shards, which changes the order of two sums: the gradient norm's, which clipping
+passes on to the update, and each gradient's, if more than two replicas add to it. That moves a step's state by 1e-7.
+Sooner or later a weight then rounds the other way, and FP8 carries that at once to its own level of noise.
+So a step that begins from equal bits is judged sharply, and any other against a control that always has that noise.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from reftrain.checks.differences import ROUNDING_OF_A_SUM, Tolerance, has_other_shards, moment
+from reftrain.record.model import Record, State, relative, sketch_error
+
+Drift = dict[str, float]  # relative differences, by quantity
+
+LOSS, _NORM = "lm_loss", "grad_norm"
+_KINDS = ("master", "exp_avg", "exp_avg_sq")
+# Over five seeds, rounding came to at most 1.1, 0.33 and 0.6 times the control's loss, norm and state.
+# A few losses or norms can all lie close by chance. A kind of state is measured in hundreds of projections.
+MULTIPLES: Drift = {LOSS: 8, _NORM: 8, **dict.fromkeys(_KINDS, 3)}
+WITHOUT_CONTROL: Drift = {LOSS: Tolerance().relative}
+_ROUNDING_IN_16_BITS = 2**-6
+_CLIP_MARGIN = 1e-6  # which Megatron adds to the norm
+
+
+def sums_in_another_order(reference: Record, run: Record, norm: float = math.inf) -> bool:
+    """In a way that reaches the weights. `norm` is the step's gradient norm, if that is known."""
+    clips = 0 < run.expected.clip < norm + _CLIP_MARGIN
+    return has_other_shards(reference, run) and (clips or run.expected.replicas > 2)
+
+
+def _twin(state: State, reference: Record) -> State | None:
+    return reference.state(state.event, state.iteration) or reference.state("step", state.iteration)
+
+
+def parting(reference: Record, run: Record) -> State | None:
+    """The run's first state that differs from the reference's, if the order of a sum can be the cause."""
+    norms = {step.iteration: step.grad_norm for step in run.steps}
+    for state in run.states:
+        twin = _twin(state, reference)
+        if twin and twin.tensors != state.tensors:
+            norm = norms.get(state.iteration, math.inf)
+            explained = state.event in ("load", "step") and sums_in_another_order(reference, run, norm)
+            return state if explained else None
+    return None
+
+
+def without_numbers(run: Record, first: int) -> Record:
+    """Without what rounding in step `first` can move. The samples, counters, rates and names are left."""
+    steps = [replace(step, grad_norm=0.0) if step.iteration >= first else step for step in run.steps]
+    steps = [replace(step, lm_loss=0.0, balance_loss=None) if step.iteration > first else step for step in steps]
+    evaluations = [replace(seen, lm_loss=0.0) if seen.iteration >= first else seen for seen in run.evaluations]
+    states = [
+        replace(state, tensors=dict.fromkeys(state.tensors, "")) if state.iteration >= first else state
+        for state in run.states
+    ]
+    ranks = [replace(rank, weights=dict.fromkeys(rank.weights, "")) for rank in run.ranks]
+    return replace(run, steps=steps, evaluations=evaluations, states=states, ranks=ranks)
+
+
+def _apart(found: float, expected: float) -> float:
+    return relative(abs(found - expected), abs(expected))
+
+
+def _state_drift(expected: State, found: State) -> Drift:
+    """All tensors of a kind count as one: alone, a bias near zero or an expert with few tokens would swing widely."""
+    drift = {}
+    for kind in _KINDS:
+        names = [name for name in expected.sketches if name.startswith(f"{kind}.") and name in found.sketches]
+        theirs, ours = ([value for name in names for value in state.sketches[name]] for state in (expected, found))
+        drift[kind] = sketch_error(ours, theirs)
+    return drift
+
+
+def drifts(reference: Record, run: Record) -> Iterator[tuple[State, Drift]]:
+    """Of each load, step and evaluation that both runs have, with the state after it."""
+    for state in run.states:
+        twin = _twin(state, reference)
+        if twin is None or state.event not in ("load", "step", "evaluation"):
+            continue
+        drift = _state_drift(twin, state)
+        if state.event == "step":
+            steps = ([step for step in one.steps if step.iteration == state.iteration] for one in (reference, run))
+            for theirs, ours in zip(*steps, strict=False):
+                results = {LOSS: _apart(ours.lm_loss, theirs.lm_loss), _NORM: _apart(ours.grad_norm, theirs.grad_norm)}
+                drift = results | drift
+        elif state.event == "evaluation":
+            seen = ([each for each in one.evaluations if each.iteration == state.iteration] for one in (reference, run))
+            drift = {LOSS: max((_apart(b.lm_loss, a.lm_loss) for a, b in zip(*seen, strict=False)), default=0.0)}
+        yield state, drift
+
+
+def allowed_by(twin: Record, control: Record) -> Drift:
+    seen = [drift for _, drift in drifts(twin, control)]
+    return {name: times * max(drift.get(name, 0.0) for drift in seen) for name, times in MULTIPLES.items()}
+
+
+def beyond_rounding(reference: Record, run: Record, parted: State, allowed: Callable[[], Drift]) -> Iterator[str]:
+    """From where the runs parted. `allowed` is for the steps after that, and may have to make the control's run."""
+    in_16_bits = min(run.expected.state_bits.values(), default=32) < 32
+    sharp = dict.fromkeys((_NORM, *_KINDS), _ROUNDING_IN_16_BITS if in_16_bits else ROUNDING_OF_A_SUM)
+    for state, drift in drifts(reference, run):
+        if state.iteration < parted.iteration:
+            continue
+        limits = sharp if state is parted and state.event == "step" else allowed()
+        for name, error in drift.items():
+            if name in limits and not error <= limits[name]:
+                where = moment(run, state.event, state.iteration)
+                yield f"{where}: {name} is off by {error:.1e}, and rounding explains {limits[name]:.1e}"
