@@ -93,8 +93,10 @@ def drifts(reference: Record, run: Record) -> Iterator[tuple[State, Drift]]:
 
 
 def allowed_by(twin: Record, control: Record) -> Drift:
+    """A job that makes its first weights in a way of its own may leave the control equal to its twin."""
     seen = [drift for _, drift in drifts(twin, control)]
-    return {name: times * max(drift.get(name, 0.0) for drift in seen) for name, times in MULTIPLES.items()}
+    allowed = {name: times * max(drift.get(name, 0.0) for drift in seen) for name, times in MULTIPLES.items()}
+    return allowed if allowed[LOSS] else WITHOUT_CONTROL
 
 
 def beyond_rounding(reference: Record, run: Record, parted: State, allowed: Callable[[], Drift]) -> Iterator[str]:

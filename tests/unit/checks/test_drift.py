@@ -87,6 +87,12 @@ def test_more_than_rounding_fails(change, problem):
     assert (verdict.outcome, verdict.details[0][: len(problem)]) == ("failed", problem)
 
 
+@pytest.mark.parametrize(("loss", "outcome"), [(3e-4, "passed"), (2e-3, "failed")])
+def test_a_control_that_shows_no_noise_leaves_the_default_tolerance(loss, outcome):
+    on = run("on", **ROUNDING | {"losses": (0, 0, 0, loss)})
+    assert judged("pair-bits-on", on, control=run("off")).outcome == outcome
+
+
 def test_runs_that_keep_equal_bits_need_no_control():
     verdict = judged("pair-bits-on", run("on"), control=None)
     assert verdict.passed
