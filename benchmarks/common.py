@@ -11,8 +11,8 @@ from reftrain.errors import RunError
 from reftrain.report.terminal import showing_progress
 from reftrain.report.text import aligned
 from reftrain.subjects.megatron.fit.job import TracedJob, read_job
-from reftrain.subjects.megatron.fit.orders import Outcome, Trace
 from reftrain.subjects.megatron.fit.runs import Tracing
+from reftrain.subjects.megatron.fit.traces import Outcome, Trace
 from reftrain.subjects.megatron.job.launch import launch_from_arguments
 from reftrain.subjects.megatron.releases.sources import (
     Source,

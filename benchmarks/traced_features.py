@@ -10,7 +10,7 @@ from fnmatch import fnmatch
 
 from benchmarks.common import fetch, job_of, parser_for, print_table, run_traces, scratch_and_resumed
 from reftrain.record.model import mib
-from reftrain.subjects.megatron.fit.orders import Outcome
+from reftrain.subjects.megatron.fit.traces import Outcome
 
 BASE = """--ranks 16 --num-layers 2 --hidden-size 1024 --num-attention-heads 8 --seq-length 2048 --micro-batch-size 2
     --vocab-size 32000 --bf16 --swiglu --disable-bias-linear --normalization RMSNorm --position-embedding-type rope

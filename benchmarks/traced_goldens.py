@@ -21,7 +21,7 @@ from benchmarks.common import fetch, golden_bytes, golden_files, parser_for, pri
 from reftrain.errors import InputError
 from reftrain.record.model import mib
 from reftrain.subjects.megatron.fit.job import TracedJob, read_job
-from reftrain.subjects.megatron.fit.orders import Outcome
+from reftrain.subjects.megatron.fit.traces import Outcome
 from reftrain.subjects.megatron.job.launch import read_launch
 
 # The tests' own models: Mistral NeMo's tokenizer, and Nemotron's or Mixtral's by the file's name.

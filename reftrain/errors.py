@@ -31,6 +31,15 @@ class RunError(ReftrainError):
     exit_status = 3
 
 
+class HangError(RunError):
+    pass
+
+
+def say(message: str) -> None:
+    """What is going on, for whoever waits."""
+    print(f"reftrain: {message}", file=sys.stderr, flush=True)
+
+
 @contextmanager
 def reporting_a_full_disk() -> Iterator[None]:
     """A full disk is not a bug, so it gets a message and no traceback, whichever write meets it."""

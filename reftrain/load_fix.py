@@ -488,10 +488,15 @@ class _StateKeeper:
         self._adam, self._stock, self._torch = adam, type(adam), torch
 
     def state_dict(self) -> Any:
-        """The stored tensors themselves, if they mean the same without a scale: a caller may write values into them."""
-        if {self._torch.float16, self._torch.uint8} & set(self._adam.name_to_dtype_map.values()):
-            return self._stock.state_dict(self._adam)
-        return self._torch.optim.Optimizer.state_dict(self._adam)
+        """The stored tensors themselves. A caller may write into them, so scaled ones are unscaled, on the host."""
+        adam, torch = self._adam, self._torch
+        saved = torch.optim.Optimizer.state_dict(adam)
+        scaled = {name for name, dtype in adam.name_to_dtype_map.items() if dtype in (torch.float16, torch.uint8)}
+        indices = _parameters_of(saved["param_groups"])
+        for index, parameter in zip(indices, _parameters_of(adam.param_groups), strict=True):
+            for name in scaled & saved["state"].get(index, {}).keys():
+                saved["state"][index] = {**saved["state"][index], name: adam.get_unscaled_state(parameter, name).cpu()}
+        return saved
 
     def load_state_dict(self, state_dict: Any) -> None:
         adam, torch = self._adam, self._torch
@@ -516,7 +521,7 @@ class _StateKeeper:
                         adam._scales.setdefault(parameter, {})[name] = scale
                 else:
                     unscaled = tensor if self._is_remainder(parameter, name) else tensor.float()
-                    self._stock.set_scaled_state(adam, parameter, name, unscaled)
+                    self._stock.set_scaled_state(adam, parameter, name, unscaled.to(parameter.device))
         _say(f"applied ({_MOMENTS})")
 
     # These two keep the names of Transformer Engine's arguments, which a caller may use.

@@ -20,6 +20,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         f"--{PREFIX}against", metavar="SOURCE", help="also run this Megatron, and fail only on what is worse than in it"
     )
     add(f"--{PREFIX}rehearsal", action="store_true", help="run the gb200 tier on a smaller model, on any hardware")
+    add(
+        f"--{PREFIX}thorough",
+        action="store_true",
+        help="Equivalent tries every pair of settings, for a release or a night",
+    )
     add(f"--{PREFIX}baselines", type=Path, metavar="DIR", help="where the baselines are (default: baselines)")
     add(f"--{PREFIX}report", type=Path, metavar="DIR", help="write HTML, Markdown, JSON, JUnit and the records here")
 

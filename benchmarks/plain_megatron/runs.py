@@ -11,7 +11,7 @@ from reftrain.runner.leases import visible_gpus
 from reftrain.runner.ranks import local_ranks
 from reftrain.runner.supervisor import Supervisor, start_command
 from reftrain.subjects.megatron.fit.job import TracedJob
-from reftrain.subjects.megatron.rank.main import Orders, observer_in
+from reftrain.subjects.megatron.rank.main import Command, observer_in
 from reftrain.subjects.megatron.rank.start import environment_with, native_command
 from reftrain.subjects.megatron.releases.sources import Source, cache_folder
 
@@ -22,8 +22,8 @@ Phases = list[dict[str, Any]]
 def run_plainly(megatron: Source, job: TracedJob, flags: Sequence[str], folder: Path) -> list[Phases]:
     """Each rank's loads and steps. `flags` are the job's words, with whatever the caller has changed."""
     folder.mkdir(parents=True, exist_ok=True)
-    orders = Orders(str(job.entry), flags, [partial(observer_in, Path(__file__).with_name("rank.py"))])
-    start = partial(start_command, native_command(orders, folder, folder, cache_folder()))
+    command = Command(str(job.entry), flags, [partial(observer_in, Path(__file__).with_name("rank.py"))])
+    start = partial(start_command, native_command(command, folder, folder, cache_folder()))
     environment = environment_with(
         [megatron.folder, Path(reftrain.__file__).parents[1]], job.environment, cache_folder()
     )

@@ -20,7 +20,7 @@ from reftrain.config.flags import Flags, without
 from reftrain.errors import RunError
 from reftrain.record.model import mib
 from reftrain.subjects.megatron.fit.job import TracedJob
-from reftrain.subjects.megatron.fit.orders import STEPS
+from reftrain.subjects.megatron.fit.traces import STEPS
 from reftrain.subjects.megatron.releases.sources import Source
 
 TOLERANCE = 0.05

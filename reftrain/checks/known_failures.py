@@ -14,10 +14,14 @@ from reftrain.checks.verdict import Verdict
 from reftrain.errors import InputError
 from reftrain.files import read_as, read_text
 
-_TESTS_OF_FORMAT_1 = re.compile(
-    r"(run-\w+|pair-\w+|resume-(load|losses|bits)|memory-(gather-\w+|resume-cost|load-budget|growth))"
-    r"-((scratch|resume)-(on|off)(-overlap)?|repeat)"
-)
+# The tests that there were in each earlier format.
+_TESTS_OF_FORMAT = {
+    1: re.compile(
+        r"(run-\w+|pair-\w+|resume-(load|losses|bits)|memory-(gather-\w+|resume-cost|load-budget|growth))"
+        r"-((scratch|resume)-(on|off)(-overlap)?|repeat)"
+    ),
+    2: re.compile(r"(?!equivalent-|oracle-update-).*"),
+}
 
 
 @dataclass(frozen=True)
@@ -80,24 +84,24 @@ def _read_entry(stored: object, where: str, tests: Sequence[str]) -> _Entry:
     return replace(entry, tests=[test for pattern in entry.patterns for test in fnmatch.filter(tests, pattern)])
 
 
-def _from_format_1(entries: Sequence[_Entry]) -> Iterator[_Entry]:
-    """A pattern excuses the tests that came after that format too, but does not insist that they fail."""
+def _migrated(entries: Sequence[_Entry], tests_then: re.Pattern[str]) -> Iterator[_Entry]:
+    """A pattern excuses the tests that came after its format too, but does not insist that they fail."""
     for entry in entries:
         yield replace(entry, strict=False)
-        yield replace(entry, tests=[test for test in entry.tests if _TESTS_OF_FORMAT_1.fullmatch(test)])
+        yield replace(entry, tests=[test for test in entry.tests if tests_then.fullmatch(test)])
 
 
 def _read_entries(path: Path, tests: Sequence[str]) -> list[_Entry]:
-    """As format 2 has them."""
+    """As format 3 has them."""
     try:
         stored = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}") from error
     tables, file_format = stored.pop("failure", []), stored.pop("format", None)
-    if stored or file_format not in (1, 2) or not isinstance(tables, list):
-        raise InputError(f"{path} must have `format = 1` or `format = 2`, then only [[failure]] tables")
+    if stored or file_format not in (1, 2, 3) or not isinstance(tables, list):
+        raise InputError(f"{path} must have `format = 3`, or an earlier one, then only [[failure]] tables")
     entries = [_read_entry(table, f"{path}, failure {number}", tests) for number, table in enumerate(tables, 1)]
-    return list(_from_format_1(entries)) if file_format == 1 else entries
+    return entries if file_format == 3 else list(_migrated(entries, _TESTS_OF_FORMAT[file_format]))
 
 
 def read_known_failures(

@@ -27,8 +27,8 @@ from reftrain.files import make_folder, replacing
 from reftrain.record.model import Record
 from reftrain.report.text import aligned, visible
 from reftrain.runner.platforms import missing_hardware, refuse_where_megatron_cannot_run
-from reftrain.runner.runs import Subject
 from reftrain.runner.settings import TIERS, Settings
+from reftrain.runner.subject import Subject
 from reftrain.subjects.choice import Recorded, read_run, subject_of
 
 _CHANGES_SHOWN = 12

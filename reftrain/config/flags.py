@@ -247,6 +247,11 @@ class Flags:
             _require_known(flag)
         return [str(word) for flag in self._given.values() for word in (flag.spelled, *flag.values)]
 
+    def words_of(self, name: str) -> list[str]:
+        """One flag with its values, or nothing."""
+        flag = self._given.get(name)
+        return [str(word) for word in (flag.spelled, *flag.values)] if flag else []
+
     def inherited(self) -> list[Given]:
         """The launch file's flags that were read and that the command line left alone."""
         kept = (flag for name, flag in self._inherited.items() if self._given.get(name) is flag)

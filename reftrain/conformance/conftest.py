@@ -6,12 +6,14 @@ import pytest
 
 from reftrain.conformance.findings import FINDING_DRAFT, FindingDraft
 from reftrain.conformance.options import megatron_tier, settings_of
+from reftrain.runner.comparisons import checks_of_settings
 from reftrain.runner.platforms import missing_hardware
 from reftrain.runner.ranks import start_server
-from reftrain.runner.runs import Subject
 from reftrain.runner.settings import Tier
+from reftrain.runner.subject import Subject
 from reftrain.subjects.megatron.suite.subject import Megatron
 from reftrain.subjects.reference.cases import cases_of, checks_of
+from reftrain.subjects.reference.comparisons import MODELS
 from reftrain.subjects.reference.subject import Reference
 
 
@@ -30,9 +32,10 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         return
     if settings.megatron:
         subject = Megatron(Path(), megatron_tier(metafunc.config), settings)
-        checks, cases = subject.checks, list(subject.cases.values())
+        checks, cases = subject.checks + subject.comparisons.checks, list(subject.cases.values())
     else:
         checks, cases = checks_of(planned_for), cases_of(planned_for)
+        checks += checks_of_settings(MODELS) if planned_for != "gb200" else []
     with_baselines = [case.name for case in cases if case.has_baseline]
     for name in wanted:
         metafunc.parametrize(name, checks if name == "check" else with_baselines, ids=str)

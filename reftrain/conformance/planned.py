@@ -20,13 +20,14 @@ from reftrain.checks.baselines import (
     shipped_baseline,
     unless_the_other_is_measured,
 )
+from reftrain.checks.equivalence import same_numbers
 from reftrain.checks.plan import Check
 from reftrain.checks.verdict import Verdict, failed_if
 from reftrain.conformance.findings import FindingDraft
 from reftrain.conformance.options import settings_of
 from reftrain.errors import RunError
 from reftrain.report.text import shell_command
-from reftrain.runner.runs import Subject
+from reftrain.runner.subject import Subject
 from reftrain.subjects.scenarios import SHIPPED_BASELINES
 
 
@@ -50,7 +51,11 @@ def test_check(subject: Subject, other: Subject | None, check: Check, draft: Fin
     if impossible:
         draft.note(claim=check.rule.claim)
         pytest.skip(impossible)
-    for case in check.cases:
+    if check.rule is same_numbers:
+        assert other
+        _hand_in(subject.comparisons.against(other.comparisons, check.cases[0]), draft)
+        return
+    for case in filter(subject.cases.__contains__, check.cases):
         subject[case]
         draft.show(case, subject.runs.path(case))
     verdict, known = subject.judge(check), subject.known_failure(check)
@@ -86,7 +91,7 @@ def test_baseline(
 
     near = [root / "baselines" for root in (here, pytestconfig.rootpath) if (root / "baselines").is_dir()]
     folder = here / (pytestconfig.getoption("reftrain_baselines") or next(iter(near), "baselines"))
-    options = [f"--tier={subject.tier}", *replace(settings, rehearsal=False).as_options("")]
+    options = [f"--tier={subject.tier}", *replace(settings, rehearsal=False, thorough=False).as_options("")]
     if folder != here / "baselines":
         options.append(f"--baselines={folder}")
     update = shell_command(["reftrain", "baselines", "update", *options])

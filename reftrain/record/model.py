@@ -47,6 +47,9 @@ class State:
     # For saying how much two states differ, and where.
     sketches: dict[str, list[float]] = field(default_factory=dict)
     shares: dict[str, list[str]] = field(default_factory=dict)  # a short digest of each rank's rows
+    # Only in the runs of Equivalent.
+    unequal_copies: dict[str, float] = field(default_factory=dict)  # how far apart, relative to the tensor
+    random: dict[str, str] = field(default_factory=dict)  # a digest of each rank's every random state
 
     @property
     def iteration(self) -> int:

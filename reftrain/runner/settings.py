@@ -65,6 +65,7 @@ class Settings:
     timeout: int | None = None
     runs_per_gpu: int | None = None
     rehearsal: bool = False
+    thorough: bool = False
     megatron: str | None = None
     transformer_engine: str | None = None
     launcher: str | None = None

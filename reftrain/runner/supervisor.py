@@ -20,7 +20,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol, Self
 
-from reftrain.errors import InputError, ReftrainError, RunError, before_stopping, reporting_a_full_disk
+from reftrain.errors import HangError, InputError, ReftrainError, RunError, before_stopping, reporting_a_full_disk
 
 POLL_SECONDS = 0.03
 LAUNCHER = "the launcher"
@@ -94,11 +94,10 @@ class Supervisor:
                 lambda: all(self.file(name, "ending").exists() for name in self._running()), _LAST_WORDS_SECONDS
             )
             cause = min(self._failures(), key=lambda failure: failure[0])[1]
-            raise self._with_account(cause, hung=False)
+            raise self._with_account(cause)
         if running and self._is_silent():
             doing = re.findall(f"(?m)^{_PROGRESS}(.*)", _text(self.file(running[0], "log"))) or ["start-up"]
-            cause = RunError(f"no rank made progress for {self._timeout:g} s, in the {doing[-1]}")
-            raise self._with_account(cause, hung=True)
+            raise self._with_account(HangError(f"no rank made progress for {self._timeout:g} s, in the {doing[-1]}"))
         return not running
 
     def stop(self) -> None:
@@ -152,14 +151,14 @@ class Supervisor:
         endings = (pickle.loads(file.read_bytes()) for file in self._folder.glob("rank*.ending"))
         return deaths + [ending for ending in endings if ending]
 
-    def _with_account(self, cause: Exception, *, hung: bool) -> Exception:
+    def _with_account(self, cause: Exception) -> Exception:
         self.stop()
         if not (self._has_logs and isinstance(cause, RunError)):
             return cause
         lines = [str(cause).rstrip()]
         stacks = {int(file.stem.removeprefix("rank")): _stack(file) for file in self._folder.glob("rank*.stack")}
         busy = [rank for rank, stack in stacks.items() if not any(map(_WAITING.match, stack))]
-        if hung and 0 < len(busy) < len(stacks):
+        if isinstance(cause, HangError) and 0 < len(busy) < len(stacks):
             lines.append(f"the others are waiting for {_named(busy)}")
         alike = defaultdict(list)
         for rank, stack in sorted(stacks.items()):
@@ -170,7 +169,7 @@ class Supervisor:
             log = self.file(name, "log")
             last = _text(log).splitlines()[-_LOG_LINES_SHOWN:]
             lines += [f"log of {name}, {log}{':' if last else ', is empty'}", *(f"    {line}" for line in last)]
-        return RunError("\n".join(lines))
+        return (HangError if isinstance(cause, HangError) else RunError)("\n".join(lines))
 
 
 def _text(path: Path) -> str:

@@ -12,8 +12,8 @@ from reftrain.config.arms import Arm
 from reftrain.config.spec import Gather, spec_from_dict
 from reftrain.errors import RunError
 from reftrain.record.model import Record
-from reftrain.runner.runs import Subject
 from reftrain.runner.settings import Settings, Tier
+from reftrain.runner.subject import Subject
 from reftrain.subjects.megatron.logs.folder import read_files
 from reftrain.subjects.megatron.suite import cases as megatron_cases
 from reftrain.subjects.megatron.suite import expectations as megatron_records

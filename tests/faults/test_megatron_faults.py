@@ -1,14 +1,17 @@
 """Every rule that judges Megatron turns red for a fault that is planted in a copy of 0.21.0.
 
-Runs are slow, so the faults share two forks. Some are held to one arm, so that they do not hide each other.
+Runs are slow, so the faults share three forks. Some are held to one arm, so that they do not hide each other.
 """
 
 import json
 import re
 import shutil
 
+from reftrain.runner.settings import Settings
 from reftrain.subjects.megatron.releases.sources import megatron_source
 from reftrain.subjects.megatron.suite.cases import cases_of, checks_of
+from reftrain.subjects.megatron.suite.subject import Megatron
+from reftrain.subjects.scenarios import CLASSIC_GPT
 
 BUFFER = "core/distributed/param_and_grad_buffer.py"
 DDP = "core/distributed/distributed_data_parallel.py"
@@ -139,6 +142,37 @@ CONTROL_WITNESSES = {
     "memory-build-budget-scratch-off-overlap": r"(?s)rank 0, build: .*above the limit.* 16,777,216 bytes in +1 from",
     "scratch-off-overlap": r"rank 0, build: the peak is 1\d MiB, and .* in Megatron",  # against its baseline
 }
+
+LAYOUT_FAULTS = [
+    # With experts and tensor parallelism, training goes backwards.
+    (
+        TRAINING,
+        *before(
+            "update_successful, grad_norm, num_zeros_in_grad = optimizer.step()",
+            "if args.num_experts and args.tensor_model_parallel_size > 1:",
+            "    for parameter in model[0].parameters(): parameter.main_grad.neg_()",
+        ),
+    ),
+    # The norms' gradients are averaged over the tensor-parallel ranks, where they should be summed.
+    (
+        "core/distributed/finalize_model_grads.py",
+        r"\[torch\.distributed\.ReduceOp\.SUM, ",
+        "[torch.distributed.ReduceOp.AVG, ",
+    ),
+    (CHECKPOINTING, r"cuda_rng_tracker\.set_states\(rng_tracker_states\)", "pass"),
+    after_a_load(
+        "if args.tensor_model_parallel_size > 1:",
+        "    for state in optimizer.chained_optimizers[0].optimizer.state.values(): state['exp_avg'].zero_()",
+    ),
+    # Every layout takes half a step, so only another Megatron or the oracle can tell.
+    ("core/optimizer_param_scheduler.py", r"(param_group\['lr'\] = self\.get_lr\(param_group\))", r"\1 / 2"),
+]
+LAYOUT_WITNESSES = {
+    "equivalent-gradients-moe-tp-etp": r"with tp-etp \(.*\), in fp32: the gradient of .* differs by about 2\.0e\+00",
+    "equivalent-resume-gpt": r"rank 0's random state 'model-parallel-rng' is not the one that was saved",
+    "equivalent-checkpoint-gpt": r"load at step 2: exp_avg\..* differs",
+    "equivalent-against-gpt": r"in fp32: the updated weight .* differs",
+}
 CHECKS = {str(check): check for check in checks_of(cases_of("reuse", (), parallel=True))}
 
 
@@ -153,7 +187,7 @@ def fork_with(faults, folder):
 
 
 def suite_on(fork, names):
-    tests = [f"test_{'check' if name in CHECKS else 'baseline'}[{name}]" for name in names]
+    tests = [f"test_{'check' if name in CHECKS or name in LAYOUT_WITNESSES else 'baseline'}[{name}]" for name in names]
     tests = [f"reftrain.conformance.test_megatron::{test}" for test in tests]
     return "--pyargs", *tests, "-m", "cpu", f"--reftrain-megatron={fork}", "--reftrain-report=out"
 
@@ -191,3 +225,27 @@ def test_against_its_upstream_a_fork_fails_only_for_its_own_faults(run_pytest, t
     assert (status, "1 xfailed" in output) == (1, True), output
     assert_red(CONTROL_WITNESSES, tmp_path)
     assert not [*fork.rglob("__pycache__")]
+
+
+def test_faults_that_gather_on_and_off_share_are_caught(run_pytest, tmp_path):
+    fork = fork_with(LAYOUT_FAULTS, tmp_path / "fork")
+    status, output = run_pytest(*suite_on(fork, LAYOUT_WITNESSES), "--reftrain-against=0.21.0")
+    assert status == 1, output
+    assert_red(LAYOUT_WITNESSES, tmp_path)
+
+
+def test_a_script_fails_with_the_fewest_of_its_own_settings(tmp_path):
+    flags = "--tensor-model-parallel-size 2 --sequence-parallel --calculate-per-token-loss --ranks 2 --mock-data"
+    fork = fork_with(LAYOUT_FAULTS, tmp_path / "fork")
+    megatron = Megatron(tmp_path / "runs", "cpu", Settings(megatron=str(fork), launch=CLASSIC_GPT, flags=flags))
+    verdicts = {
+        check.cases[0]: megatron.judge(check) for check in megatron.comparisons.checks if check.name == "gradients"
+    }
+    assert {name: verdict.outcome for name, verdict in verdicts.items()} == {
+        "script-tp": "failed",
+        "script-per-token-loss": "passed",
+        "script-fusions": "passed",
+    }
+    assert re.match(
+        r"with tp \(.*\), in fp32: the gradient of .*(layer_norm|layernorm|bias)", verdicts["script-tp"].details[0]
+    )

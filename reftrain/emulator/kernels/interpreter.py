@@ -65,6 +65,7 @@ def _teach_bf16() -> None:
     monkeypatch(
         builder,
         cast_impl=rounding_cast,
+        get_bf16=lambda self, value: _rounded(self.get_fp32(value)),
         create_dot=lambda *operands: dot(*map(_widened, operands)),
         create_fp_to_fp=refusing("a Triton kernel that converts FP8, or names a rounding"),  # it would round wrongly
     )
@@ -101,6 +102,8 @@ def _replace_compiler() -> None:
     )
     # It would do this anew for each launch and each nested call, and only for the modules that the function names.
     interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": core}))
+    # Triton 3.6 calls `int` on an array of one element, which NumPy 2.4 no longer allows.
+    monkeypatch(core.tensor, __index__=lambda scalar: int(scalar.handle.data.item()))
     monkeypatch(interpreter, _patch_lang=lambda function: SimpleNamespace(restore=lambda: None))
 
 

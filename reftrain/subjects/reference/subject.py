@@ -17,10 +17,12 @@ from reftrain.record.model import Record
 from reftrain.runner.leases import lease, visible_gpus
 from reftrain.runner.platforms import device_of
 from reftrain.runner.ranks import RankMain, run_ranks
-from reftrain.runner.runs import Runs, Subject
+from reftrain.runner.runs import Runs
 from reftrain.runner.settings import Settings, Tier
+from reftrain.runner.subject import Subject
 from reftrain.subjects.reference.capacity import check_free_gpu_memory
 from reftrain.subjects.reference.cases import RESUME_AT
+from reftrain.subjects.reference.comparisons import ReferenceComparisons
 from reftrain.subjects.reference.job import Job, read_job
 from reftrain.subjects.reference.records import with_expectations
 from reftrain.subjects.reference.scenario import scenario_of
@@ -70,6 +72,9 @@ class Reference(Subject):
         self.runs = ReferenceRuns(root, settings.timeout or (120 if small else 900), settings.runs_per_gpu or 1)
         self._observers = observers
         self._corpus = self._write_corpus() if small else None
+        self.comparisons = ReferenceComparisons(
+            root / "equivalent", self.scenario, self._train, thorough=settings.thorough
+        )
 
     def _write_corpus(self) -> Path:
         """About three steps' worth of training text, so that every run, resumed or not, meets an epoch's end."""
@@ -88,6 +93,9 @@ class Reference(Subject):
         if case.saves:
             flags += ["--save", self.checkpoints(case.name)]
         self.runs.train(self.scenario.job_of(case, flags, self._corpus), self._observers, record)
+
+    def _train(self, flags: Sequence[str], record: Path) -> None:
+        self.runs.train(self.scenario.job(["--device", self.device, *flags], self._corpus), self._observers, record)
 
     def refuse_bad_input(self) -> None:
         self.scenario.check()

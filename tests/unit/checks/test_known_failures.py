@@ -50,7 +50,7 @@ def test_a_failure_beyond_its_bound_is_still_red(size, excused):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("format = 2", "format = 3", "must have `format = 1` or"),
+        ("format = 2", "format = 4", "must have `format = 3`, or"),
         ("memory-", "memroy-", "failure 1: 'memroy-.*' matches no test"),
         ('versions = "', 'versions = "0.14 ', "a range like"),
         ("reason =", 'scenario = "mine"\nreason =', "failure 1: .*'mine'.*scenario"),

@@ -1,7 +1,6 @@
 """Decides which ranks to trace, and makes one answer of them."""
 
 import shlex
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,14 +9,14 @@ from reftrain.config.arms import FOUR_ARMS
 from reftrain.config.flags import without
 from reftrain.config.launch_files.command import Launch
 from reftrain.emulator.gpus import GPUS, Properties
-from reftrain.errors import InputError, ReftrainError, RunError
+from reftrain.errors import InputError, ReftrainError, RunError, say
 from reftrain.record.explanation import NO_FP8, NOT_SHARDED, Explanation, Footprint
 from reftrain.record.model import in_mib
 from reftrain.report.terminal import showing_progress
 from reftrain.subjects.megatron.estimate.explain import LOAD_FIX
 from reftrain.subjects.megatron.fit.job import TracedJob, read_job
-from reftrain.subjects.megatron.fit.orders import Failure, Outcome, Trace
 from reftrain.subjects.megatron.fit.runs import Tracing
+from reftrain.subjects.megatron.fit.traces import Failure, Outcome, Trace
 from reftrain.subjects.megatron.releases.known import newer_than_known
 from reftrain.subjects.megatron.releases.sources import (
     Source,
@@ -41,21 +40,17 @@ class Question:
     imbalance: float = 1.0
 
 
-def _say(message: str) -> None:
-    print(f"reftrain: {message}", file=sys.stderr, flush=True)
-
-
 def _folders_for(job: TracedJob, megatron: Source, engine: Source) -> list[Path]:
-    folders = python_path(megatron, engine, _say, async_save=job.given.has("async-save"))
-    return folders + optimizers_path(job.given.get("optimizer", "adam"), _say)
+    folders = python_path(megatron, engine, say, async_save=job.given.has("async-save"))
+    return folders + optimizers_path(job.given.get("optimizer", "adam"), say)
 
 
 def explain_by_tracing(launch: Launch, arguments: Sequence[str], question: Question) -> Explanation:
-    megatron = megatron_source(question.megatron, _say)
-    engine = transformer_engine_source(question.transformer_engine, megatron, _say)
+    megatron = megatron_source(question.megatron, say)
+    engine = transformer_engine_source(question.transformer_engine, megatron, say)
     newer = newer_than_known(megatron.version, engine.version)
     for warning in newer:  # at once too, since it may be why the trace breaks
-        _say(warning)
+        say(warning)
     job = read_job(launch, arguments, megatron)
     gpu = question.gpu or ("gb200" if job.recipe in _FOR_BLACKWELL else "h100")
     question = replace(question, gpu=gpu, load_fix=question.load_fix or launch.applies_load_fix)

@@ -13,7 +13,7 @@ from reftrain.config.flags import HIDDEN, Flags, group, left_out, removed, witho
 from reftrain.config.launch_files.command import Launch
 from reftrain.config.resolve import vocabulary
 from reftrain.errors import InputError
-from reftrain.subjects.megatron.fit.orders import CHECKPOINTS, STEPS, Trace, TracerSettings
+from reftrain.subjects.megatron.fit.traces import CHECKPOINTS, STEPS, Trace, TracerSettings
 from reftrain.subjects.megatron.job.job import Job
 from reftrain.subjects.megatron.job.launch import is_fine_tuning
 from reftrain.subjects.megatron.logs.arguments import Arguments

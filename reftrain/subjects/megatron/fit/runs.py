@@ -20,8 +20,8 @@ from reftrain.files import make_folder
 from reftrain.report.terminal import ShowProgress
 from reftrain.runner.supervisor import POLL_SECONDS, Supervisor
 from reftrain.subjects.megatron.fit import inputs
-from reftrain.subjects.megatron.fit.orders import CHECKPOINTS, OUTCOME, Failure, Outcome, Trace, read_outcome
-from reftrain.subjects.megatron.rank.main import InRank, Orders
+from reftrain.subjects.megatron.fit.traces import CHECKPOINTS, OUTCOME, Failure, Outcome, Trace, read_outcome
+from reftrain.subjects.megatron.rank.main import Command, InRank
 from reftrain.subjects.megatron.rank.start import Emulation
 from reftrain.subjects.megatron.releases.sources import cache_folder
 
@@ -142,9 +142,11 @@ class Tracing:
             shutil.copytree(self._folders[trace.saver] / CHECKPOINTS, folder / CHECKPOINTS)
             shutil.copy(self._folders[trace.saver] / OUTCOME, folder / CHECKPOINTS)
         flags = [str(folder / word) if word == CHECKPOINTS else word for word in trace.flags]
-        orders = Orders(trace.entry, flags, [InRank(f"{__package__}.tracer:Tracer", (trace.settings,))], trace.load_fix)
+        command = Command(
+            trace.entry, flags, [InRank(f"{__package__}.tracer:Tracer", (trace.settings,))], trace.load_fix
+        )
         environments = {f"rank {trace.settings.rank}": self._environment(trace)}
-        supervisor.start(self._emulation.starter(orders, folder, folder), environments)
+        supervisor.start(self._emulation.starter(command, folder, folder), environments)
 
     def _outcome(self, trace: Trace, supervisor: Supervisor) -> Outcome | None:
         """None while the rank runs."""

@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import sys
-import textwrap
 import traceback
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,12 +19,11 @@ from reftrain.config.terms import Owner, PhaseName
 from reftrain.emulator.device import LIBRARY_CACHES, MEMORY
 from reftrain.emulator.refusal import refuse_unless
 from reftrain.emulator.tensors import monkeypatch
-from reftrain.files import without_colours
 from reftrain.probe.meter import Live
 from reftrain.probe.recorder import PhaseMemory
 from reftrain.record.explanation import ACTIVATIONS, LIBRARIES, Footprint
 from reftrain.subjects.megatron.fit import checkpoint, inputs, stand_ins
-from reftrain.subjects.megatron.fit.orders import (
+from reftrain.subjects.megatron.fit.traces import (
     CHECKPOINTS,
     OUTCOME,
     STEPS,
@@ -35,7 +33,7 @@ from reftrain.subjects.megatron.fit.orders import (
     read_outcome,
 )
 from reftrain.subjects.megatron.rank.adapter import MegatronAdapter
-from reftrain.subjects.megatron.rank.hooks import FUNCTIONS, Listener, Model, Result
+from reftrain.subjects.megatron.rank.hooks import FUNCTIONS, Finished, Listener, Model, Result, describe
 
 _OTHER = "kept between steps"
 _TEMPORARIES = "load: temporaries"
@@ -105,13 +103,7 @@ class Terms:
         return self._sorted(sizes)
 
 
-_LONGEST_MESSAGE = 600
-_OURS = str(Path(__file__).parents[1])
 _POINTS = {"build": 20, "load": 40, "step": 150, "save": 20}
-
-
-class Finished(BaseException):
-    """Not an Exception, so that Megatron does not take it for a fault."""
 
 
 class _ParserError(ValueError):
@@ -132,19 +124,6 @@ def _unrecognized(parser: argparse.ArgumentParser, words: list[str]) -> Iterator
             and value[:2] != "--"
         ):
             yield f"{word} {value}"
-
-
-def _describe(error: BaseException) -> str:
-    """Megatron's assertions often have no message, so the line is quoted."""
-    kind = "" if isinstance(error, AssertionError | ValueError) else f"{type(error).__name__}: "
-    message = textwrap.shorten(without_colours(f"{kind}{error}"), _LONGEST_MESSAGE)
-    folder = f"{os.sep}megatron{os.sep}"
-    frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if folder in frame.filename and not frame.filename.startswith(_OURS)]
-    if not theirs:
-        return message
-    last = theirs[-1]
-    return f"{message or last.line} (megatron/{last.filename.rpartition(folder)[2]}:{last.lineno})"
 
 
 def _thinned(history: list[int], points: int) -> list[int]:
@@ -244,7 +223,7 @@ class Tracer(Listener):
             self._leave(None)
         else:
             traceback.print_exception(error)
-            self._leave(Failure("parser" if isinstance(error, _ParserError) else self._phase, _describe(error)))
+            self._leave(Failure("parser" if isinstance(error, _ParserError) else self._phase, describe(error)))
         return True
 
     def _leave(self, failure: Failure | None) -> None:

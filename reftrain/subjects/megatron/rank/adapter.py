@@ -206,14 +206,7 @@ class MegatronAdapter:
         """Each shard that this rank updates, with the optimizer's state for it."""
         names = {id(named.tensor): name for name, named in self.parameters.items()}
         for wrapper in self._optimizers:
-            # The precision-aware optimizer is handed the model's own shards, and keeps the masters in its state.
-            copies, own_shards = chain(*wrapper.shard_fp32_from_float16_groups), chain(*wrapper.shard_float16_groups)
-            shards = [own if copy is None else copy for copy, own in zip(copies, own_shards, strict=True)]
-            shards += chain(*wrapper.shard_fp32_groups)
-            for parameter, shard in zip(
-                chain(*wrapper.model_float16_groups, *wrapper.model_fp32_groups), shards, strict=True
-            ):
-                start = wrapper._get_model_param_range_map(parameter)["param"].start
+            for parameter, shard, start in _updated_by(wrapper):
                 state = wrapper.optimizer.state.get(shard, {})
                 master = _master(shard.detach(), state.get("master_param"))
                 yield Shard(names[id(parameter)], as_matrix(parameter), start, master.view(-1)), state
@@ -279,6 +272,24 @@ class MegatronAdapter:
         for owner, tensor in by_storage.values():
             held[owner].append(tensor)
         return held
+
+
+def _updated_by(wrapper: Any) -> Iterator[tuple[Tensor, Tensor, int]]:
+    """Each parameter, the tensor that Adam is handed for it, and the element at which that begins."""
+    if hasattr(wrapper, "shard_fp32_groups"):
+        # The precision-aware optimizer is handed the model's own shards, and keeps the masters in its state.
+        copies, own_shards = chain(*wrapper.shard_fp32_from_float16_groups), chain(*wrapper.shard_float16_groups)
+        shards = [own if copy is None else copy for copy, own in zip(copies, own_shards, strict=True)]
+        shards += chain(*wrapper.shard_fp32_groups)
+        for parameter, shard in zip(
+            chain(*wrapper.model_float16_groups, *wrapper.model_fp32_groups), shards, strict=True
+        ):
+            yield parameter, shard, wrapper._get_model_param_range_map(parameter)["param"].start
+        return
+    masters = chain(*getattr(wrapper, "fp32_from_float16_groups", []))
+    in_16_bits = dict(zip(masters, chain(*getattr(wrapper, "float16_groups", [])), strict=True))
+    for group in wrapper.optimizer.param_groups:
+        yield from ((in_16_bits.get(master, master), master, 0) for master in group["params"])
 
 
 def _as_rounded_by_adam(master: Shard, state: dict[str, Any]) -> Shard:

@@ -1,11 +1,15 @@
 """The one place that wraps Megatron's training functions. It tells listeners when each phase begins and ends."""
 
 import functools
+import os
+import textwrap
+import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from reftrain.config.terms import PhaseName
+from reftrain.files import without_colours
 from reftrain.runner.supervisor import report_progress
 
 TRAINING = "megatron.training.training"
@@ -16,6 +20,25 @@ FUNCTIONS: dict[PhaseName, str] = {
     "evaluation": "evaluate",
     "save": "save_checkpoint",
 }
+_LONGEST_MESSAGE = 600
+_OURS = str(Path(__file__).parents[1])
+
+
+class Finished(BaseException):
+    """A listener has seen enough. It is not an Exception, so that Megatron does not take it for a fault."""
+
+
+def describe(error: BaseException) -> str:
+    """Megatron's assertions often have no message, so the line is quoted."""
+    kind = "" if isinstance(error, AssertionError | ValueError) else f"{type(error).__name__}: "
+    message = textwrap.shorten(without_colours(f"{kind}{error}"), _LONGEST_MESSAGE)
+    folder = f"{os.sep}megatron{os.sep}"
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if folder in frame.filename and not frame.filename.startswith(_OURS)]
+    if not theirs:
+        return message
+    last = theirs[-1]
+    return f"{message or last.line} (megatron/{last.filename.rpartition(folder)[2]}:{last.lineno})"
 
 
 class Model:

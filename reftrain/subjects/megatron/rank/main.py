@@ -1,6 +1,6 @@
 """One rank of Megatron, for the suite or for a trace: its own entry script, unchanged, with listeners.
 
-Orders are made outside the ranks, so importing this imports no torch.
+Commands are made outside the ranks, so importing this imports no torch.
 """
 
 import getpass
@@ -47,7 +47,7 @@ class InRank:
 
 
 @dataclass(frozen=True)
-class Orders:
+class Command:
     entry: str
     flags: Sequence[str]
     listeners: Sequence[Callable[[Path], hooks.Listener]]  # each is called with the run's folder
@@ -95,12 +95,12 @@ def import_megatron() -> None:
     freeze_imports()
 
 
-def run_emulated(orders: Orders, folder: Path, cache: Path) -> None:
+def run_emulated(command: Command, folder: Path, cache: Path) -> None:
     guard.install(folder, _own_caches(cache))
-    _run(orders, folder)
+    _run(command, folder)
 
 
-def run_natively(orders: Orders, folder: Path, cache: Path) -> None:
+def run_natively(command: Command, folder: Path, cache: Path) -> None:
     """The kernel is not asked to restrict it, which would also keep ranks from mapping each other's memory."""
     with suppress(KeyError, OSError):  # a container need not have a name for its user
         # This is torch's default, which would move with the guard's TMPDIR.
@@ -108,16 +108,16 @@ def run_natively(orders: Orders, folder: Path, cache: Path) -> None:
     places = [os.environ.get(name) or default for name, default in LIBRARY_CACHES.items()]
     guard.install(folder, [*_own_caches(cache), *(Path(place).expanduser() for place in places)])
     repairs.install(cache)
-    _run(orders, folder)
+    _run(command, folder)
 
 
-def _run(orders: Orders, folder: Path) -> None:
-    if orders.load_fix:
+def _run(command: Command, folder: Path) -> None:
+    if command.load_fix:
         load_fix.install()
-    listeners = [make(folder) for make in orders.listeners]
+    listeners = [make(folder) for make in command.listeners]
     after_import(hooks.TRAINING, partial(hooks.attach, listeners))
     try:
-        _execute_entry(orders.entry, orders.flags)
+        _execute_entry(command.entry, command.flags)
     except BaseException as error:
         if not any(listener.handles(error) for listener in listeners):
             raise

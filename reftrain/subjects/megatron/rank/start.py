@@ -10,7 +10,7 @@ from pathlib import Path
 from reftrain.errors import InputError
 from reftrain.runner.fork_server import ForkServer
 from reftrain.runner.supervisor import Start, supervised
-from reftrain.subjects.megatron.rank.main import LIBRARY_CACHES, Orders, prepare_server, run_emulated, run_natively
+from reftrain.subjects.megatron.rank.main import LIBRARY_CACHES, Command, prepare_server, run_emulated, run_natively
 from reftrain.subjects.megatron.releases.sources import cache_folder
 
 BOOT = Path(__file__).with_name("boot.py")
@@ -57,9 +57,9 @@ class Emulation:
     def _server(self) -> ForkServer:
         return ForkServer(self._prepare, os.environ | self.environment)
 
-    def starter(self, orders: Orders, folder: Path, logs: Path) -> Start:
+    def starter(self, command: Command, folder: Path, logs: Path) -> Start:
         return partial(
-            self._server.start, partial(supervised, partial(run_emulated, orders, folder, self._cache), logs)
+            self._server.start, partial(supervised, partial(run_emulated, command, folder, self._cache), logs)
         )
 
     def close(self) -> None:
@@ -68,9 +68,9 @@ class Emulation:
 
 
 def native_command(
-    orders: Orders, folder: Path, logs: Path, cache: Path, launcher: Sequence[str] = (), boot: Path = BOOT
+    command: Command, folder: Path, logs: Path, cache: Path, launcher: Sequence[str] = (), boot: Path = BOOT
 ) -> list[str]:
     """`boot` is that file beside a copy of the package, if the ranks may not have it installed."""
-    rank = folder / "orders.pickle"
-    rank.write_bytes(pickle.dumps(partial(supervised, partial(run_natively, orders, folder, cache), logs)))
+    rank = folder / "rank.pickle"
+    rank.write_bytes(pickle.dumps(partial(supervised, partial(run_natively, command, folder, cache), logs)))
     return [*(launcher or [sys.executable]), str(boot), str(rank)]

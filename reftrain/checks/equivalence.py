@@ -1,0 +1,99 @@
+"""The rules of Equivalent: from the same weights and batch, two runs must give the same numbers, but for rounding."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from reftrain.checks.variants import Precision
+from reftrain.checks.verdict import Verdict, failed_if, off_by, rule
+from reftrain.record.model import Record, State, relative
+
+# Relative errors. docs/checks.md has the noise that was measured under each.
+TOLERANCES: dict[Precision, float] = {"fp32": 3e-5, "recipe": 3e-5, "bf16": 0.15}
+BF16_ROUNDING = 2**-6  # of one value, times four for the estimate
+BETWEEN_TRAINERS = 0.5  # in FP8
+# Some gradients, such as that of a bias on the keys, are zero but for rounding.
+_FLOOR = 1e-3  # of the largest tensor of the kind
+# These runs have no momentum, so Adam's first moment is the clipped gradient.
+_KINDS = {"exp_avg.": "the gradient of ", "master.": "the updated weight "}
+_SQUARES = "exp_avg_sq."  # which say nothing new
+
+Difference = tuple[float, str]
+
+
+def _title(name: str) -> str:
+    return next((title + name.removeprefix(kind) for kind, title in _KINDS.items() if name.startswith(kind)), name)
+
+
+def _tensor_differences(expected: State, found: State) -> Iterator[Difference]:
+    for name in sorted(expected.sketches.keys() ^ found.sketches.keys()):
+        yield math.inf, f"only one of the runs has {_title(name)}"
+    sizes = {name: math.hypot(*sketch) for name, sketch in expected.sketches.items()}
+    floors = {
+        kind: _FLOOR * max((sizes[name] for name in sizes if name.startswith(kind)), default=0) for kind in _KINDS
+    }
+    for name in sorted(expected.sketches.keys() & found.sketches.keys()):
+        if not name.startswith(_SQUARES):
+            floor = next((floor for kind, floor in floors.items() if name.startswith(kind)), 0)
+            error = relative(math.dist(found.sketches[name], expected.sketches[name]), max(sizes[name], floor))
+            yield error, f"{_title(name)} differs {off_by(error)}"
+
+
+def differences(plain: Record, run: Record) -> list[Difference]:
+    """From the plainest form in the last step, and then between copies."""
+    expected, found = plain.steps[-1], run.steps[-1]
+    sized: list[Difference] = []
+    for title, ours, theirs in (
+        ("loss", found.lm_loss, expected.lm_loss),
+        ("gradient norm", found.grad_norm, expected.grad_norm),
+    ):
+        error = relative(abs(ours - theirs), abs(theirs))
+        sized.append((error, f"the {title} is {ours:.7g}, not {theirs:.7g} (off by {error:.1e})"))
+    sized += _tensor_differences(plain.states[-1], run.states[-1])
+    copies = [
+        (error, f"the copies of {_title(name)} differ by {error:.1e} of its norm, at step {state.iteration}")
+        for state in run.states
+        for name, error in state.unequal_copies.items()
+        if not name.startswith(_SQUARES)
+    ]
+    return _largest_first(sized) + _largest_first(copies)
+
+
+def _largest_first(found: list[Difference]) -> list[Difference]:
+    """A NaN is the largest of all."""
+    return sorted(((math.inf if math.isnan(error) else error, text) for error, text in found), key=lambda one: -one[0])
+
+
+@rule(
+    "the loss, the gradients and the update are those of the plainest form, and copies are equal",
+    needs=["steps", "states"],
+)
+def is_equivalent(plain: Record, run: Record, tolerance: float) -> Verdict:
+    """The size of a failure is the largest relative error."""
+    if not (run.steps and plain.steps and run.steps[-1].iteration == plain.steps[-1].iteration):
+        return failed_if(["the runs did not end at the same step"])
+    if not any(name.startswith("exp_avg.") and any(sketch) for name, sketch in plain.states[-1].sketches.items()):
+        return Verdict("no verdict", ["no gradient reached Adam in the plainest form"])
+    found = differences(plain, run)
+    largest = max(error for error, _ in found)
+    if largest <= tolerance:
+        return Verdict("passed", [f"the largest error is {largest:.1e}, and {tolerance:g} is allowed"], size=largest)
+    return failed_if([text for error, text in found if error > tolerance], size=largest)
+
+
+@rule("a resume restores every random state, and so repeats the dropout", needs=["steps", "states"])
+def resumes_its_randomness(saver: Record, resumed: Record, tolerance: float) -> Verdict:
+    saved, loaded = saver.state("save"), resumed.state("load")
+    if saved is None or loaded is None:
+        return failed_if(["it takes one run that saves, and one that loads"])
+    lost = [
+        f"{name} is not the one that was saved"
+        for name in saved.random
+        if loaded.random.get(name) != saved.random[name]
+    ]
+    return failed_if(lost) if lost else is_equivalent.function(saver, resumed, tolerance)
+
+
+same_numbers = replace(
+    is_equivalent, claim="from the same weights, the loss, the gradients and the update are those of the other Megatron"
+)

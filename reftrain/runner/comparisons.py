@@ -1,0 +1,144 @@
+"""Makes the runs behind Equivalent. One run tries several settings, and is split only if it does not pass."""
+
+import hashlib
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+
+from reftrain.checks.equivalence import BETWEEN_TRAINERS, BF16_ROUNDING, TOLERANCES, is_equivalent, same_numbers
+from reftrain.checks.plan import Check
+from reftrain.checks.variants import Setting, Variant, each_once, every_pair, fewest
+from reftrain.checks.verdict import Verdict
+from reftrain.errors import CheckError, InputError, RunError
+from reftrain.record.model import Record
+from reftrain.runner.runs import Runs
+
+# Two steps, since overlap begins only in the second. The first changes no weight, and Adam forgets it.
+# With a larger epsilon, the update does not turn the rounding of a tiny gradient into a whole step.
+TWO_STEPS = """--train-iters 10 --exit-interval 2 --lr 1e-3 --min-lr 0 --lr-decay-style constant --lr-decay-iters 10
+    --lr-warmup-iters 1 --lr-warmup-init 0 --adam-beta1 0 --adam-beta2 0 --adam-eps 1e-5 --eval-iters 0""".split()  # noqa: SIM905
+_WORST_FIRST = ("failed", "no verdict", "passed", "skipped")
+
+
+def checks_of_settings(models: Mapping[str, Iterable[Setting]]) -> list[Check]:
+    return [
+        Check("Equivalent", "gradients", is_equivalent, (f"{model}-{setting.name}",))
+        for model, settings in models.items()
+        for setting in settings
+    ]
+
+
+class Comparisons(ABC):
+    """`models` gives the settings that each model can take."""
+
+    def __init__(self, root: Path, models: Mapping[str, Sequence[Setting]], *, thorough: bool) -> None:
+        self.models, self._thorough = models, thorough
+        self.checks = checks_of_settings(models)
+        self.runs = Runs(root, lambda record: record)
+        self.variants, self._findings = cache(self._variants), cache(self._split)
+
+    @abstractmethod
+    def make(self, variant: Variant, record: Path) -> None:
+        """Raises InputError if the trainer refuses the variant, and CheckError if it accepts it and then crashes."""
+
+    def fits(self, variant: Variant, *, thorough: bool) -> bool:
+        """Whether its layout is possible, on few enough ranks."""
+        return True
+
+    def name_of(self, variant: Variant) -> str:
+        """Of its folder, which is short enough for any file system."""
+        digest = hashlib.sha256(repr(variant).encode()).hexdigest()[:6]
+        return f"{variant.model}-{variant.precision}-{str(variant)[:120]}-{digest}"
+
+    def __getitem__(self, variant: Variant) -> Record:
+        return self.runs.once(self.name_of(variant), partial(self.make, variant))
+
+    def _variants(self, model: str) -> list[Variant]:
+        variants = each_once(model, self.models[model], partial(self.fits, thorough=False))
+        if self._thorough:
+            # One that does not pass by itself would only spoil the runs of others.
+            found = [found for variant in variants for found in self._findings(variant)]
+            alone = {part.settings for part, verdict in found if not verdict.passed}
+            sound = [setting for setting in self.models[model] if (setting,) not in alone]
+            variants += every_pair(model, sound, partial(self.fits, thorough=True))
+        return variants
+
+    def judge(self, check: Check) -> Verdict:
+        """A setting fails if it is among the fewest settings with which some variant fails."""
+        model, _, name = check.cases[0].partition("-")
+        (setting,) = (setting for setting in self.models[model] if setting.name == name)
+        findings = (
+            found
+            for variant in self.variants(model)
+            if setting in variant.settings
+            for found in self._findings(variant)
+        )
+        verdicts = [verdict for variant, verdict in dict(findings).items() if setting in variant.settings]
+        worst = _worst(verdicts)
+        others = [verdict.details[0] for verdict in verdicts if verdict.outcome == "failed" and verdict is not worst]
+        return replace(worst, claim=check.rule.claim, details=[*worst.details[:1], *others, *worst.details[1:]])
+
+    def _split(self, variant: Variant) -> list[tuple[Variant, Verdict]]:
+        """The smallest parts of the variant that do not pass, and then what is left of it."""
+        verdict = self.compare(variant)
+        if verdict.passed:
+            return [(variant, verdict)]
+        # A sum in another order moves a bf16 result by its last bit. In fp32 that cannot hide a fault.
+        if variant.precision == "recipe" and (verdict.size or math.inf) <= BF16_ROUNDING:
+            in_fp32 = self.compare(replace(variant, precision="fp32"))
+            if in_fp32.passed:
+                return [(variant, in_fp32)]
+        if self.compare(variant.plain).passed:
+            culprit = fewest(variant, lambda smaller: self.compare(smaller).outcome == verdict.outcome)
+            verdict = self.compare(culprit)
+        else:
+            culprit, verdict = variant, self.compare(variant.plain)
+        found = [(culprit, verdict)]
+        # Some kernels have no fp32 form, and some faults show only in fp32, in which nobody trains.
+        is_plain_to_see = (verdict.size or math.inf) > 2 * TOLERANCES["bf16"]
+        if variant.precision == "fp32" and is_plain_to_see:
+            in_bf16 = self.compare(replace(culprit, precision="bf16"))
+            found = [(culprit, in_bf16)] if in_bf16.passed or verdict.outcome == "skipped" else found
+        rest = variant.without(culprit.settings)
+        return found + (self._split(rest) if rest.settings else [])
+
+    def compare(self, variant: Variant) -> Verdict:
+        try:
+            verdict = is_equivalent(self[variant.plain], self[variant], tolerance=TOLERANCES[variant.precision])
+        except RunError as error:
+            verdict = verdict_on(error)
+        about = f"with {variant if verdict.passed else variant.in_full()}, in {self.precision_of(variant)}"
+        return replace(verdict, details=[f"{about}: {verdict.details[0]}", *verdict.details[1:]])
+
+    def against(self, other: "Comparisons", model: str) -> Verdict:
+        """Two trainers' plainest forms. They may round differently, which FP8 makes much of."""
+        verdicts = []
+        for variant, tolerance in (
+            (Variant(model, (), "fp32"), TOLERANCES["fp32"]),
+            (Variant(model, (), "recipe"), BETWEEN_TRAINERS),
+        ):
+            try:
+                verdict = same_numbers(other[variant], self[variant], tolerance=tolerance)
+            except RunError as error:
+                verdict = verdict_on(error)
+            verdicts.append(
+                replace(verdict, details=[f"in {self.precision_of(variant)}: {detail}" for detail in verdict.details])
+            )
+        return replace(_worst(verdicts), claim=same_numbers.claim)
+
+    def precision_of(self, variant: Variant) -> str:
+        return "MXFP8 with gather" if variant.precision == "recipe" else variant.precision
+
+
+def _worst(verdicts: Iterable[Verdict]) -> Verdict:
+    return min(verdicts, key=lambda verdict: (_WORST_FIRST.index(verdict.outcome), -(verdict.size or 0)))
+
+
+def verdict_on(error: RunError) -> Verdict:
+    """On a run that left no record."""
+    if isinstance(error.__cause__, InputError | CheckError):
+        return Verdict("skipped" if isinstance(error.__cause__, InputError) else "failed", [str(error.__cause__)])
+    return Verdict("no verdict", [str(error)])

@@ -1,0 +1,69 @@
+"""What the suite asks of a subject."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from pathlib import Path
+
+from reftrain.checks.cases import Case
+from reftrain.checks.known_failures import KnownFailure
+from reftrain.checks.plan import Check, Judge
+from reftrain.checks.soundness import is_sound
+from reftrain.checks.verdict import Verdict
+from reftrain.config.arms import Arm
+from reftrain.record.model import Record
+from reftrain.runner.comparisons import Comparisons
+from reftrain.runner.runs import Runs
+
+
+class Subject(ABC):
+    """A trainer in one scenario, on one kind of device. Its runs are made as they are asked for."""
+
+    runs: Runs
+    title = "the reference trainer"
+    tier: str
+    scenario_name: str  # in the names of records and baselines
+    cases: dict[str, Case]
+    checks: list[Check]  # of the cases. Those of Equivalent are the comparisons'
+    comparisons: Comparisons
+
+    @abstractmethod
+    def make(self, case: Case, record: Path) -> None:
+        """Run the case in the record's folder. The run whose checkpoint it loads has been made."""
+
+    def refuse_bad_input(self) -> None:
+        """Raise InputError, before any run, for what making the subject did not already refuse."""
+        return
+
+    def why_impossible(self, check: Check) -> str | None:
+        """If the scenario rules it out, so that no run need be made to find that out."""
+        return None
+
+    def known_failure(self, check: Check) -> KnownFailure | None:
+        return None
+
+    def excuse(self, check: Check, verdict: Verdict) -> KnownFailure | None:
+        """The known failure that this verdict is. A run that is known to end in NaN also excuses what it left open."""
+        known = self.known_failure(check)
+        if known and known.excuses(verdict):
+            return known
+        if verdict.outcome != "no verdict" or check.rule is is_sound:
+            return None
+        of_its_runs = (other for other in self.checks if other.rule is is_sound and other.cases[0] in check.cases)
+        excuses = [self.excuse(other, self.judge(other)) for other in of_its_runs if not self.judge(other).passed]
+        return excuses[0] if excuses and all(excuses) else None
+
+    def __getitem__(self, name: Arm | str) -> Record:
+        case = self.cases[str(name)]
+        if case.loads:
+            self[case.loads[0]]
+        return self.runs.once(case.name, lambda record: self.make(case, record))
+
+    def checkpoints(self, name: Arm | str) -> Path:
+        return self.runs.root / str(name) / "checkpoints"
+
+    @cached_property
+    def _judge(self) -> Judge:
+        return Judge(self.cases.values(), self.__getitem__)
+
+    def judge(self, check: Check) -> Verdict:
+        return self.comparisons.judge(check) if check.kind == "Equivalent" else self._judge(check)

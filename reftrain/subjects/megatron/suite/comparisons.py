@@ -1,0 +1,177 @@
+"""Equivalent on Megatron: each variant's job, and the checks of checkpoints between layouts."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from reftrain.checks.cases import Case
+from reftrain.checks.equality import loads_what_was_saved
+from reftrain.checks.equivalence import TOLERANCES, resumes_its_randomness, same_numbers
+from reftrain.checks.plan import Check
+from reftrain.checks.variants import Setting, Variant, variant_of
+from reftrain.checks.verdict import Verdict
+from reftrain.config.arms import Arm
+from reftrain.config.flags import without
+from reftrain.errors import CheckError, HangError, InputError, RunError
+from reftrain.record.model import Record
+from reftrain.runner.comparisons import TWO_STEPS, Comparisons, verdict_on
+from reftrain.subjects.megatron.job.job import Job
+from reftrain.subjects.megatron.rank.main import InRank
+from reftrain.subjects.megatron.releases.known import release_of
+from reftrain.subjects.megatron.suite.ranks import Ranks
+from reftrain.subjects.megatron.suite.scenario import Scenario
+from reftrain.subjects.megatron.suite.settings import built_in_settings, plainest, settings_of_script
+from reftrain.subjects.scenarios import CLASSIC_GPT, DEEPSEEK, MEGATRON
+
+_BUILT_IN = {"moe": MEGATRON, "deepseek": DEEPSEEK, "gpt": CLASSIC_GPT}
+_USUAL_RANKS, _MOST_RANKS = 4, 8
+_LISTENER = "reftrain.subjects.megatron.rank.comparing:Comparing"
+# With these, the numbers rightly depend on the layout, or a sum is rounded to 16 bits, or Adam has no gradient to show.
+_UNCOMPARABLE = """moe-input-jitter-eps moe-router-force-load-balancing moe-expert-capacity-factor
+    moe-pad-expert-input-to-capacity data-parallel-random-init grad-reduce-in-bf16 main-grads-dtype main-params-dtype
+    exp-avg-dtype exp-avg-sq-dtype optimizer lr-wsd-decay-iters lr-wsd-decay-samples decoupled-min-lr"""
+# It forbids some fusions, and rounding is allowed for anyway.
+_NEEDLESS = "deterministic-mode"
+_NO_DROPOUT = ("--hidden-dropout", "0", "--attention-dropout", "0")
+_NOT_IN_FP8 = without("fp8-format", "fp8-recipe", "moe-router-padding-for-fp8")
+_PADDED = """--use-distributed-optimizer --overlap-grad-reduce --ddp-pad-buckets-for-high-nccl-busbw"""
+
+
+def _checks_of_checkpoints(models: Sequence[str]) -> list[Check]:
+    rules = {"resume": resumes_its_randomness, "checkpoint": loads_what_was_saved}
+    return [Check("Equivalent", name, rule, (model,)) for model in models for name, rule in rules.items()]
+
+
+class MegatronComparisons(Comparisons):
+    """The models are small on real GPUs too, since the plainest form has one rank."""
+
+    def __init__(self, root: Path, scenario: Scenario, ranks: Ranks, *, thorough: bool, against: bool) -> None:
+        self._ranks, self._is_built_in, self._recipe = ranks, scenario.is_built_in, str(scenario.job.recipe)
+        small = replace(scenario, hardware=replace(scenario.hardware, emulated=True))
+        scenarios = {"script": small}
+        if self._is_built_in:
+            scenarios = {
+                name: replace(small, script=script, custom=("--global-batch-size", "4", "--ranks", "2"))
+                for name, script in _BUILT_IN.items()
+            }
+        self._scenarios = scenarios
+        hardware = scenario.hardware
+        # On a real GPU, fp32 is to be fp32, and attention is to repeat its bits. The emulator's always does.
+        self._variables = {"NVIDIA_TF32_OVERRIDE": "0", "NVTE_ALLOW_NONDETERMINISTIC_ALGO": str(int(hardware.emulated))}
+        models: Mapping[str, Sequence[Setting]] = {
+            name: built_in_settings(one.job.flags, emulated=hardware.emulated, has_apex=hardware.has_apex)
+            if self._is_built_in
+            else list(settings_of_script(one.job.flags, _replicas(one.job), emulated=hardware.emulated))
+            for name, one in scenarios.items()
+        }
+        super().__init__(root, models, thorough=thorough)
+        self.checks += _checks_of_checkpoints(list(models))
+        self.checks += [Check("Equivalent", "against", same_numbers, (model,)) for model in models if against]
+
+    def _variants(self, model: str) -> list[Variant]:
+        """A user's job is tried whole, and then in its own recipe with the settings that allow that."""
+        if self._is_built_in:
+            return super()._variants(model)
+        settings = self.models[model]
+        runs = (
+            [one for one in settings if not one.needs_16_bits],
+            [one for one in settings if not one.rounds_otherwise],
+            [one for one in settings if one.needs_16_bits and one.rounds_otherwise],
+        )
+        return list(dict.fromkeys(variant_of(model, run) for run in runs if run))
+
+    def precision_of(self, variant: Variant) -> str:
+        if variant.precision != "recipe":
+            return variant.precision
+        return "bf16" if self._recipe == "delayed" else f"{self._recipe} with gather"
+
+    def job_of(self, variant: Variant) -> Job:
+        job = self._scenarios[variant.model].job_of(Case("plain", Arm("off"), 2))
+        widest = max(2, job.size("tensor-model")) * job.flags.get("make-vocab-size-divisible-by", 128)
+        job = job.with_flags(
+            plainest(job.flags), without(*_UNCOMPARABLE.split(), _NEEDLESS), _NO_DROPOUT, TWO_STEPS, variant.flags
+        )
+        if {"global_aux_loss", "sinkhorn"} & set(job.flags.words_of("moe-router-load-balancing-type")):
+            job = job.with_flags(["--moe-router-load-balancing-type", "aux_loss", "--moe-aux-loss-coeff", "1e-2"])
+        if variant.precision == "bf16" and job.flags.has("num-experts"):
+            # Rounding would send some tokens to other experts, unless each goes to all.
+            everyone = ["--moe-router-topk", str(job.flags.get("num-experts"))]
+            job = job.with_flags(without("moe-router-num-groups", "moe-router-group-topk"), everyone)
+        # Delayed scaling remembers the first step, whose weights are the layout's own.
+        if variant.precision == "recipe" and self._recipe != "delayed":
+            job = job.with_flags(["--fp8-recipe", self._recipe, "--use-distributed-optimizer"]).with_gather(True)
+        else:
+            job = job.with_flags(_NOT_IN_FP8, without("bf16") if variant.precision == "fp32" else [])
+        dense = job.size("tensor-model") * job.size("context") * job.stages
+        of_experts = job.size("expert-model") * job.size("expert-tensor") * job.stages
+        ranks = math.lcm(dense * math.lcm(*(setting.replicas for setting in variant.settings)), of_experts)
+        # Megatron pads the vocabulary to a multiple of this and of the tensor-parallel size.
+        padding = ["--make-vocab-size-divisible-by", str(widest // job.size("tensor-model"))]
+        return job.with_flags(padding, ["--ranks", str(ranks)])
+
+    def fits(self, variant: Variant, *, thorough: bool) -> bool:
+        job = self.job_of(variant)
+        in_a_round = _replicas(job) * job.flags.get("micro-batch-size")
+        in_a_round *= job.stages if job.flags.has("num-virtual-stages-per-pipeline-rank") else 1
+        return (
+            job.ranks <= (_MOST_RANKS if thorough else _USUAL_RANKS)
+            and job.flags.get("global-batch-size") % in_a_round == 0
+        )
+
+    def make(self, variant: Variant, record: Path) -> None:
+        self._run(self.job_of(variant), record, last_step=2)
+
+    def _run(self, job: Job, record: Path, last_step: int) -> None:
+        if job.ranks > 1 and not self._ranks.can_vary:
+            raise InputError("the launcher has no {ranks}, so the layout cannot be varied")
+        data = [*without("mock-data"), "--data-path", str(self._ranks.corpus)] if self._is_built_in else []
+        job = job.with_flags(
+            data, ["--exit-interval", str(last_step), "--data-cache-path", str(record.parent / "data-cache")]
+        )
+        try:
+            self._ranks.run(job, [InRank(_LISTENER, (last_step,))], record.parent, self._variables)
+        except HangError as error:
+            raise CheckError(f"Megatron accepts it, and then hangs: {error}") from error
+
+    def judge(self, check: Check) -> Verdict:
+        if check.name == "gradients":
+            return super().judge(check)
+        try:
+            verdict = self._judge_checkpoint(check)
+        except RunError as error:
+            verdict = verdict_on(error)
+        return replace(verdict, claim=check.rule.claim)
+
+    def _judge_checkpoint(self, check: Check) -> Verdict:
+        """One run saves after step 2, and goes on. A second resumes it, and a third loads it otherwise."""
+        (model,) = check.cases
+        settings = {setting.name: setting for setting in self.models[model]}
+        if self._is_built_in:
+            saving = [Setting("padded", tuple(_PADDED.split()), replicas=2), *filter(None, [settings.get("ep")])]
+            loading = [settings["tp-sp"]]
+        else:
+            saving, loading = [setting for setting in settings.values() if not setting.needs_16_bits], []
+        own = self._scenarios[model].job.flags
+        dropout = [
+            word for name in ("hidden-dropout", "attention-dropout") for word in (own.words_of(name) or without(name))
+        ]
+        shared = [
+            *dropout,
+            "--use-distributed-optimizer",
+            *release_of(self._scenarios[model].megatron.version).portable_checkpoints,
+        ]
+        checkpoints = str(self.runs.root / f"{model}-saver/checkpoints")
+
+        def run(name: str, tried: Sequence[Setting], last_step: int, *flags: str) -> Record:
+            job = self.job_of(Variant(model, tuple(tried), "fp32", tuple(shared))).with_flags(flags)
+            return self.runs.once(f"{model}-{name}", lambda record: self._run(job, record, last_step))
+
+        saver = run("saver", saving, 3, "--save", checkpoints, "--save-interval", "2")
+        if check.name == "resume":
+            return check.rule(saver, run("resumed", saving, 3, "--load", checkpoints), tolerance=TOLERANCES["fp32"])
+        return check.rule(saver, run("loader", loading, 2, "--load", checkpoints))
+
+
+def _replicas(job: Job) -> int:
+    return job.ranks // (job.size("tensor-model") * job.size("context") * job.stages)

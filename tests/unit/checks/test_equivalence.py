@@ -1,0 +1,155 @@
+"""Equivalent's planning, splitting and rule, on a made-up trainer."""
+
+import math
+from dataclasses import replace
+from itertools import combinations
+
+import pytest
+
+from reftrain.checks.equivalence import is_equivalent, resumes_its_randomness
+from reftrain.checks.variants import Setting, each_once, every_pair, variant_of
+from reftrain.config.terms import Step
+from reftrain.errors import CheckError, InputError, RunError
+from reftrain.record.model import Record, State
+from reftrain.record.stored import write_record
+from reftrain.runner.comparisons import Comparisons
+
+SETTINGS = [
+    *(Setting(name, (f"--{name}",)) for name in "abcd"),
+    *(Setting(name, (f"--{name}",), claims=frozenset("z")) for name in "ef"),
+    *(Setting(name, (f"--{name}",), rounds_otherwise=False) for name in "gh"),
+]
+
+
+def record(error=0.0, loss=1.0, norm=1.0, **state):
+    sketches = {"exp_avg.layers.1.router": [1 + error] * 8, "exp_avg.key_bias": [1e-9] * 8, "master.w": [1.0] * 8}
+    states = [State("step", {"iteration": 2}, {}, "", sketches | state.pop("sketches", {}), **state)]
+    return Record({}, {}, 0, "", [Step(2, 0, loss, None, norm, 0.0)], [], states, [])
+
+
+class MadeUp(Comparisons):
+    """`error_of` is given the settings' names, in one string, and the precision."""
+
+    def __init__(self, root, error_of, *, thorough=False):
+        super().__init__(root, {"model": SETTINGS}, thorough=thorough)
+        self._error_of, self.made = error_of, []
+
+    def make(self, variant, path):
+        self.made.append(variant)
+        write_record(record(self._error_of("".join(one.name for one in variant.settings), variant.precision)), path)
+
+    def not_passed(self):
+        verdicts = {check.cases[0].removeprefix("model-"): self.judge(check) for check in self.checks}
+        return {name: verdict for name, verdict in verdicts.items() if not verdict.passed}
+
+
+def test_every_setting_is_tried_once_in_its_own_precision():
+    variants = each_once("model", SETTINGS, lambda variant: len(variant.settings) <= 4)
+    assert [(str(one), one.precision) for one in variants] == [
+        ("a+b+c+d", "fp32"),
+        ("e", "fp32"),
+        ("f", "fp32"),
+        ("g+h", "recipe"),
+    ]
+
+
+def test_every_pair_that_can_meet_does_so_in_its_own_precision():
+    variants = every_pair("model", SETTINGS, lambda variant: len(variant.settings) <= 3)
+    for pair in combinations(SETTINGS, 2):
+        met = {one.precision for one in variants if set(pair) <= set(one.settings)}
+        assert (variant_of("model", pair).precision in met) != bool(pair[0].claims & pair[1].claims), pair
+    assert max(len(one.settings) for one in variants) == 3
+
+
+def test_a_sound_trainer_costs_no_split(tmp_path):
+    trainer = MadeUp(tmp_path, lambda names, precision: 1e-7)
+    assert (trainer.not_passed(), len(trainer.made)) == ({}, 5)
+
+
+def test_only_the_fewest_settings_fail_and_one_fault_hides_no_other(tmp_path):
+    found = MadeUp(
+        tmp_path, lambda names, _: 0.1 * ("a" in names and "d" in names) + 0.02 * ("c" in names)
+    ).not_passed()
+    assert list(found) == ["a", "c", "d"]
+    assert found["d"].details[0] == (
+        "with a+d (--a --d), in fp32: the gradient of layers.1.router differs by about 1.0e-01 of its norm"
+    )
+    assert found["c"].size == pytest.approx(0.02)
+
+
+def test_only_the_thorough_run_meets_every_pair(tmp_path):
+    def error_of(names, precision):
+        return 0.1 * ("f" in names and "g" in names)
+
+    assert MadeUp(tmp_path, error_of).not_passed() == {}
+    assert list(MadeUp(tmp_path, error_of, thorough=True).not_passed()) == ["f", "g"]
+
+
+@pytest.mark.parametrize(
+    ("error", "outcome"), [(InputError, "skipped"), (CheckError, "failed"), (RunError, "no verdict")]
+)
+def test_a_refusal_is_left_out_and_a_crash_is_reported(tmp_path, error, outcome):
+    def error_of(names, precision):
+        if "b" in names:
+            raise error("the cause")
+        return 0.0
+
+    ((name, verdict),) = MadeUp(tmp_path, error_of).not_passed().items()
+    assert (name, verdict.outcome, verdict.details[0].endswith("the cause")) == ("b", outcome, True)
+
+
+@pytest.mark.parametrize(
+    ("errors", "passes"),
+    [
+        ({"recipe": 4e-3}, True),  # bf16 has rounded a sum in another order
+        ({"recipe": 4e-3, "fp32": 4e-3}, False),
+        ({"recipe": 0.1}, False),
+    ],
+)
+def test_the_recipes_rounding_is_excused_only_if_fp32_agrees(tmp_path, errors, passes):
+    assert (
+        not MadeUp(tmp_path, lambda names, precision: errors.get(precision, 0) * ("g" in names)).not_passed()
+    ) == passes
+
+
+@pytest.mark.parametrize(("in_fp32", "in_bf16", "passes"), [(0.7, 0.01, True), (0.7, 0.7, False), (0.1, 0.1, False)])
+def test_a_fault_that_is_only_in_fp32_is_excused_if_bf16_would_show_it(tmp_path, in_fp32, in_bf16, passes):
+    errors = {"fp32": in_fp32, "bf16": in_bf16}
+    assert (
+        not MadeUp(tmp_path, lambda names, precision: errors.get(precision, 0) * ("a" in names)).not_passed()
+    ) == passes
+
+
+@pytest.mark.parametrize(
+    ("run", "problem"),
+    [
+        (record(loss=1.001), "the loss is 1.001, not 1"),
+        (record(norm=2.0), "the gradient norm is 2, not 1"),
+        (record(math.nan), "the gradient of layers.1.router differs without bound"),
+        (record(sketches={"master.w": [1.001] * 8}), "the updated weight w differs by about 1.0e-03"),
+        (record(sketches={"exp_avg.extra": [1.0] * 8}), "only one of the runs has the gradient of extra"),
+        (record(unequal_copies={"master.w": 0.01}), "the copies of the updated weight w differ by 1.0e-02"),
+    ],
+)
+def test_the_rule_names_what_differs(run, problem):
+    assert is_equivalent(record(), run, tolerance=3e-5).details[0].startswith(problem)
+
+
+def test_a_gradient_that_is_only_rounding_is_judged_against_the_largest():
+    assert is_equivalent(record(), record(sketches={"exp_avg.key_bias": [-1e-9] * 8}), tolerance=3e-5).passed
+
+
+def test_runs_without_gradients_are_not_called_equal():
+    nothing = record(-1.0, sketches={"exp_avg.key_bias": [0.0] * 8})
+    assert is_equivalent(nothing, nothing, tolerance=3e-5).outcome == "no verdict"
+
+
+def test_a_random_state_that_a_resume_lost_is_named():
+    def with_state(event, digest):
+        return replace(
+            record(), states=[State(event, {"iteration": 2}, {}, "", random={"rank 1's": digest}), *record().states]
+        )
+
+    assert resumes_its_randomness(with_state("save", "a"), with_state("load", "a"), tolerance=0).passed
+    lost = resumes_its_randomness(with_state("save", "a"), with_state("load", "b"), tolerance=0)
+    assert lost.details == ["rank 1's is not the one that was saved"]

@@ -1,0 +1,53 @@
+"""What Equivalent plans to run on Megatron."""
+
+from pathlib import Path
+
+from reftrain.subjects.megatron.releases.sources import Source
+from reftrain.subjects.megatron.suite.comparisons import MegatronComparisons
+from reftrain.subjects.megatron.suite.scenario import Hardware, Scenario
+from reftrain.subjects.megatron.suite.settings import possible_checks
+
+MEGATRON = Source("Megatron", Path("/nowhere"), "0.21.0")
+LARGE = """torchrun --nproc_per_node 8 --nnodes 8 pretrain_gpt.py --num-layers 32 --hidden-size 4096
+    --num-attention-heads 32 --seq-length 4096 --micro-batch-size 1 --global-batch-size 512 --bf16 --fp8-format e4m3
+    --train-iters 1000 --tensor-model-parallel-size 4 --sequence-parallel --pipeline-model-parallel-size 1
+    --use-distributed-optimizer --overlap-grad-reduce --recompute-granularity selective
+    --no-rope-fusion --a-forks-flag 3"""
+
+
+def comparisons_of(script=None, emulated=True):
+    scenario = Scenario(MEGATRON, script, (), Hardware(emulated=emulated, capability=9))
+    return MegatronComparisons(Path(), scenario, None, thorough=False, against=False)
+
+
+def test_the_default_run_tries_each_setting_on_four_ranks_at_most():
+    comparisons = comparisons_of()
+    assert list(comparisons.models) == ["moe", "deepseek", "gpt"]
+    for model, settings in comparisons.models.items():
+        variants = comparisons.variants(model)
+        assert sorted(one.name for variant in variants for one in variant.settings) == sorted(
+            one.name for one in settings
+        )
+        assert all(comparisons.fits(variant, thorough=False) for variant in variants)
+        assert {comparisons.job_of(variant.plain).ranks for variant in variants if not variant.premise} == {1}
+    assert set(map(str, comparisons.checks)) <= set(possible_checks())
+
+
+def test_a_script_is_tried_whole_against_its_own_plainest_form_and_small_on_real_gpus_too(tmp_path):
+    (tmp_path / "job.sh").write_text(LARGE.replace("\n", " "))
+    comparisons = comparisons_of(tmp_path / "job.sh", emulated=False)
+    whole, in_its_recipe = comparisons.variants("script")
+    assert (str(whole), whole.precision) == ("dp+tp+overlap+recompute+fusions", "fp32")
+    assert (str(in_its_recipe), comparisons.precision_of(in_its_recipe)) == (
+        "dp+overlap+recompute",
+        "blockwise with gather",
+    )
+    plain, job = comparisons.job_of(whole.plain), comparisons.job_of(whole)
+    assert (plain.ranks, job.ranks, job.flags.get("hidden-size")) == (1, 4, 128)
+    differing = set(plain.flags.names()) ^ set(job.flags.names())
+    assert {"sequence-parallel", "overlap-grad-reduce", "recompute-granularity", "no-bias-dropout-fusion"} <= differing
+    assert plain.flags.words_of("a-forks-flag") == ["--a-forks-flag", "3"]
+    assert job.flags.has("no-rope-fusion")
+    assert not job.flags.has("bf16")
+    assert comparisons.job_of(in_its_recipe).gathers
+    assert set(map(str, comparisons.checks)) <= set(possible_checks())
