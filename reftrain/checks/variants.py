@@ -98,12 +98,12 @@ def every_pair(model: str, settings: Sequence[Setting], fits: Fits) -> list[Vari
         run, precision = list(pairs[0]), variant_of(model, pairs[0]).precision
         while True:
             larger = [variant_of(model, [*run, setting]) for setting in settings if setting not in run]
-            larger = [one for one in larger if one.precision == precision and _can_share(model, one.settings, fits)]
-            covered = {
-                one: sum(is_covered_by(pair, one) for pair in pairs) for one in [variant_of(model, run), *larger]
-            }
-            best = max(covered, key=lambda one: covered[one])
-            if len(best.settings) == len(run):
+            gains = {one: sum(is_covered_by(pair, one) for pair in pairs if one.settings[-1] in pair) for one in larger}
+            useful = sorted(
+                (one for one in larger if gains[one] and one.precision == precision), key=lambda one: -gains[one]
+            )
+            best = next((one for one in useful if _can_share(model, one.settings, fits)), None)
+            if best is None:
                 break
             run = list(best.settings)
         variants.append(variant_of(model, [setting for setting in settings if setting in run]))

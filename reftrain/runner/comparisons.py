@@ -121,9 +121,14 @@ class Comparisons(ABC):
             (Variant(model, (), "recipe"), BETWEEN_TRAINERS),
         ):
             try:
-                verdict = same_numbers(other[variant], self[variant], tolerance=tolerance)
+                theirs = other[variant]
             except RunError as error:
-                verdict = verdict_on(error)
+                verdicts.append(Verdict("skipped", [f"the other has no such run: {error}"]))
+                continue
+            try:
+                verdict = same_numbers(theirs, self[variant], tolerance=tolerance)
+            except RunError as error:
+                verdict = Verdict("no verdict", [str(error)])
             verdicts.append(
                 replace(verdict, details=[f"in {self.precision_of(variant)}: {detail}" for detail in verdict.details])
             )
