@@ -1,15 +1,17 @@
-"""Runs the emulated suite on Megatron just before and just after the fix of each of twelve real bugs.
+"""Runs the emulated suite on Megatron just before and just after the fix of each of nineteen real bugs.
 
-    python -m benchmarks.megatron_history CLONE FOLDER [BUG ...]
+    python -m benchmarks.megatron_history CLONE FOLDER [BUG ...] [--checks PATTERN]
 
 CLONE is a clone of Megatron-LM with its history, and is only read. The runs are kept in FOLDER, so the same command
-judges them again without running them. A bug is caught if a check fails before its fix and passes after it.
+judges them again without running them. It prints each check that fails before a fix and passes after it. Read them: in a
+tree with other bugs a check can flip by chance, so a catch counts only if the failure shows that bug's own effect.
 """
 
 import io
 import subprocess
 import tarfile
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 
 from benchmarks.common import fetch, parser_for, verdict_of
@@ -38,6 +40,13 @@ BUGS = (
     Bug("5487", "8d16c67295", "after an evaluation, the next step skips its gather and clean-up"),
     Bug("5916", "cd4afffa64", "with expert and tensor parallelism, the gradient norm leaves some experts out"),
     Bug("4451", "866efa4993", "a load dequantizes every FP8 weight up front"),
+    Bug("5047", "9ef8a2a420", "with a per-token loss, the router's loss gradients are too small by TP x CP"),
+    Bug("5798", "e3fe5508c9", "with a per-token loss, the sequence auxiliary loss carries 1 / microbatch size"),
+    Bug("5077", "32a03b77c5", "a fully reshardable save ignores the padding at a bucket's end"),
+    Bug("2237", "f6e0d425a5", "the auxiliary loss's gradient is too small by the context-parallel size"),
+    Bug("4593", "2b77d32b1e", "full recomputation in FP8 drops the gradients of MTP's inputs"),
+    Bug("4609", "b25a76e000", "Muon's gather leaves weights in the gradient buffer"),
+    Bug("2658", "2485495a89", "expert-parallel ranks resume on one rank's random state"),
 )
 
 
@@ -59,13 +68,15 @@ def megatron_at(clone: Path, commit: str, folder: Path) -> Megatron:
     return Megatron(folder / "runs", "cpu", Settings(megatron=str(source), transformer_engine=engine))
 
 
-def is_caught(bug: Bug, clone: Path, folder: Path) -> bool:
+def is_caught(bug: Bug, clone: Path, folder: Path, pattern: str) -> bool:
     """Prints what became of each check that did not pass before the fix."""
     before = megatron_at(clone, f"{bug.fix}^", folder / bug.name / "before")
     after = megatron_at(clone, bug.fix, folder / bug.name / "after")
     print(f"\n{bug.name}: {bug.summary} ({before.source}, {before.engine})", flush=True)
     cured, remaining, unjudged = [], 0, 0
-    for check in before.checks:
+    for check in before.checks + before.comparisons.checks:
+        if not fnmatch(str(check), pattern):
+            continue
         verdict = verdict_of(before, check)
         unjudged += verdict.outcome == "no verdict"
         if verdict.outcome != "failed":
@@ -84,13 +95,14 @@ def main() -> None:
     parser.add_argument("clone", type=Path, metavar="CLONE")
     parser.add_argument("folder", type=Path, metavar="FOLDER")
     parser.add_argument("bugs", nargs="*", metavar="BUG", help=f"some of {', '.join(bug.name for bug in BUGS)}")
+    parser.add_argument("--checks", default="*", metavar="PATTERN", help="only these, such as 'equivalent-*'")
     options = parser.parse_args()
     unknown = set(options.bugs) - {bug.name for bug in BUGS}
     if unknown:
         parser.error(f"there is no bug {min(unknown)}")
 
     chosen = [bug for bug in BUGS if bug.name in options.bugs or not options.bugs]
-    caught = [bug.name for bug in chosen if is_caught(bug, options.clone, options.folder.resolve())]
+    caught = [bug.name for bug in chosen if is_caught(bug, options.clone, options.folder.resolve(), options.checks)]
     print(f"\ncaught {len(caught)} of {len(chosen)}: {', '.join(caught)}")
 
 
