@@ -3,8 +3,8 @@
     python -m benchmarks.megatron_history CLONE FOLDER [BUG ...] [--checks PATTERN]
 
 CLONE is a clone of Megatron-LM with its history, and is only read. The runs are kept in FOLDER, so the same command
-judges them again without running them. It prints each check that fails before a fix and passes after it. Read them: in a
-tree with other bugs a check can flip by chance, so a catch counts only if the failure shows that bug's own effect.
+judges them again without running them. It prints each check that fails before a fix and passes after it. Read them:
+in a tree with other bugs a check can flip by chance, so a catch counts only if it shows that bug's own effect.
 """
 
 import io
@@ -74,7 +74,7 @@ def is_caught(bug: Bug, clone: Path, folder: Path, pattern: str) -> bool:
     after = megatron_at(clone, bug.fix, folder / bug.name / "after")
     print(f"\n{bug.name}: {bug.summary} ({before.source}, {before.engine})", flush=True)
     cured, remaining, unjudged = [], 0, 0
-    for check in before.checks + before.comparisons.checks:
+    for check in before.all_checks:
         if not fnmatch(str(check), pattern):
             continue
         verdict = verdict_of(before, check)

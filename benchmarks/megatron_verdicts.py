@@ -41,7 +41,7 @@ def is_green(megatron: Megatron, *, details: bool) -> bool:
     rows = [["Check", "Verdict", "Size", "Bound", "Stock"]]
     explanations = []
     passed = 0
-    for check in megatron.checks:
+    for check in megatron.all_checks:
         verdict, known = verdict_of(megatron, check), megatron.known_failure(check)
         passed += verdict.passed
         has_notes = any(detail.startswith("note:") for detail in verdict.details)
@@ -50,7 +50,7 @@ def is_green(megatron: Megatron, *, details: bool) -> bool:
             rows.append([str(check), verdict.outcome, figure(verdict.size), figure(bound), mark])
             explanations.append(f"\n{check} {verdict}")
 
-    print(f"\n{megatron.title} with {megatron.engine}, emulated: {passed} of {len(megatron.checks)} checks pass")
+    print(f"\n{megatron.title} with {megatron.engine}, emulated: {passed} of {len(megatron.all_checks)} checks pass")
     print_table(rows, labels=2)
     if details:
         print("\n".join(explanations), flush=True)
@@ -77,6 +77,7 @@ def main() -> int:
             parser.error(str(error))
         if options.load_fix:
             megatron.checks = [check for check in megatron.checks if megatron.cases[check.cases[-1]].loads]
+            megatron.comparisons.checks = []
         green.append(is_green(megatron, details=options.details))
     return 0 if all(green) else 1
 

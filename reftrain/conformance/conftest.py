@@ -32,7 +32,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         return
     if settings.megatron:
         subject = Megatron(Path(), megatron_tier(metafunc.config), settings)
-        checks, cases = subject.checks + subject.comparisons.checks, list(subject.cases.values())
+        checks, cases = subject.all_checks, list(subject.cases.values())
     else:
         checks, cases = checks_of(planned_for), cases_of(planned_for)
         checks += checks_of_settings(MODELS) if planned_for != "gb200" else []

@@ -61,6 +61,10 @@ class Subject(ABC):
     def checkpoints(self, name: Arm | str) -> Path:
         return self.runs.root / str(name) / "checkpoints"
 
+    @property
+    def all_checks(self) -> list[Check]:
+        return self.checks + self.comparisons.checks
+
     @cached_property
     def _judge(self) -> Judge:
         return Judge(self.cases.values(), self.__getitem__)

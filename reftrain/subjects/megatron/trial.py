@@ -87,7 +87,7 @@ def _misread_arguments(dump: Arguments, nearest_dump: Arguments) -> list[str]:
 
 
 def _unknown_failures(subject: Megatron, pattern: str) -> Iterator[str]:
-    checks = [check for check in subject.checks if fnmatchcase(str(check), pattern)]
+    checks = [check for check in subject.all_checks if fnmatchcase(str(check), pattern)]
     if not checks:
         raise InputError(f"--checks {pattern} matches no check")
     broken: dict[str, list[str]] = {}
