@@ -12,7 +12,9 @@ from reftrain.cli import main
 from reftrain.record.explanation import Explanation, Footprint
 from reftrain.record.model import Audit, PhaseAudit
 from reftrain.record.stored import read_record, write_record
+from reftrain.runner.settings import Settings
 from reftrain.subjects.megatron.suite import cases as megatron
+from reftrain.subjects.megatron.suite.subject import Megatron
 from reftrain.subjects.reference import cases as reference
 from tests.helpers import DATA
 
@@ -82,8 +84,9 @@ def test_pytests_options_and_markers(run_pytest):
     assert tiers <= set(re.findall(r"@pytest\.mark\.(\w+):", markers))
 
 
-def test_the_checks_rules_and_test_ids():
+def test_the_checks_rules_and_test_ids(tmp_path):
     checks = [*reference.checks_of("cpu"), *megatron.checks_of(megatron.cases_of("on", (), parallel=True))]
+    checks += Megatron(tmp_path, "cpu", Settings(megatron="0.21.0", against="0.21.0")).comparisons.checks
     ids = set(map(str, checks))
     rows = dict(table("checks.md", "Test ids", "Check"))
     rows["`memory`"] = " ".join(first for first, *_ in table("checks.md", "Memory", "Rule"))

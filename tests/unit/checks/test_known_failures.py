@@ -30,6 +30,14 @@ def test_known_failures_hold_only_for_their_versions_scenario_and_device(tmp_pat
     assert known_in(tmp_path, f'{ENTRY}device = "emulated"', device="emulated")
 
 
+@pytest.mark.parametrize(("file_format", "is_strict"), [(2, False), (3, True)])
+def test_a_pattern_does_not_insist_on_a_test_that_came_after_its_format(tmp_path, file_format, is_strict):
+    entry = ENTRY.replace("format = 2", f"format = {file_format}").replace("memory-*-resume-on*", "oracle-*")
+    known = known_in(tmp_path, entry)
+    assert known["oracle-repeat-scratch-off"].strict
+    assert known["oracle-update-scratch-off"].strict == is_strict
+
+
 def test_an_entry_may_list_its_tests_and_hold_only_without_the_load_fix(tmp_path):
     tests = ["pair-bits-tp-on", "pair-bits-pp-on"]
     entry = ENTRY.replace('"memory-*-resume-on*"', str(tests)) + "load_fix = false"

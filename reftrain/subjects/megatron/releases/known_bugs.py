@@ -24,11 +24,31 @@ def _evaluates(flags: Flags) -> bool:
 
 
 def _has_two_optimizers(flags: Flags) -> bool:
-    return bool(flags.get("expert-model-parallel-size", 1) > 1)
+    return _size(flags, "expert-model") > 1
 
 
 def _reloads_masters(flags: Flags) -> bool:
     return (flags.has("load") or flags.has("pretrained-checkpoint")) and flags.has("load-main-params-from-ckpt")
+
+
+def _size(flags: Flags, kind: str) -> int:
+    return int(flags.get(f"{kind}-parallel-size", 1))
+
+
+def _splits_latent_attention_alone(flags: Flags) -> bool:
+    is_split = _size(flags, "tensor-model") > 1 and not flags.has("sequence-parallel")
+    return flags.has("multi-latent-attention") and is_split
+
+
+def _reduces_twice(flags: Flags) -> bool:
+    is_aligned = flags.has("overlap-grad-reduce") and not flags.has("no-align-grad-reduce")
+    return is_aligned and _size(flags, "pipeline-model") > 1 and flags.get("num-distributed-optimizer-instances", 1) > 1
+
+
+def _has_experts_in_the_dense_buffer(flags: Flags) -> bool:
+    dense = _size(flags, "tensor-model")
+    is_split_otherwise = flags.get("expert-tensor-parallel-size", dense) != dense
+    return flags.has("num-experts") and _size(flags, "expert-model") == 1 and is_split_otherwise
 
 
 _MASTERS = "the masters are built from FP8 weights, in spite of --load-main-params-from-ckpt"
@@ -78,6 +98,34 @@ _BUGS = (
         False,
         lambda flags: flags.has("moe-router-enable-expert-bias") and flags.has("bf16"),
         "the router counts tokens in bf16, which rounds the counts that move the expert bias",
+    ),
+    _Bug(
+        13,
+        range(14, 22),
+        False,
+        _splits_latent_attention_alone,
+        "latent attention with tensor parallelism gets wrong gradients without --sequence-parallel",
+    ),
+    _Bug(
+        15,
+        range(16, 22),
+        False,
+        _reduces_twice,
+        "with several optimizer instances and overlap, later pipeline stages reduce their gradients twice",
+    ),
+    _Bug(
+        17,
+        range(15, 20),
+        False,
+        lambda flags: flags.has("dist-ckpt-optim-fully-reshardable") and flags.has("overlap-grad-reduce"),
+        "a fully reshardable save scrambles the optimizer's state behind a bucket that ends in padding",
+    ),
+    _Bug(
+        19,
+        range(14, 19),
+        False,
+        _has_experts_in_the_dense_buffer,
+        "experts get wrong gradients if their tensor-parallel size is not the model's, without expert parallelism",
     ),
 )
 

@@ -113,6 +113,20 @@ def test_a_stage_gets_only_the_microbatches_that_fill_it():
         ("0.14.0", "--without fp8-param-gather", "7"),
         ("0.19.2", "--load x --finetune --load-main-params-from-ckpt", "6 7"),
         ("0.21.0", "--save x", ""),
+        ("0.21.0", "--multi-latent-attention --tensor-model-parallel-size 2 --without sequence-parallel", "13"),
+        ("0.21.0", "--multi-latent-attention --tensor-model-parallel-size 2 --sequence-parallel", ""),
+        ("0.21.0", "--num-distributed-optimizer-instances 2 --pipeline-model-parallel-size 2", "15"),
+        (
+            "0.21.0",
+            "--num-distributed-optimizer-instances 2 --pipeline-model-parallel-size 2 --no-align-grad-reduce",
+            "",
+        ),
+        ("0.19.2", "--dist-ckpt-optim-fully-reshardable", "7 17"),
+        (
+            "0.18.2",
+            "--eval-iters 0 --without save --expert-model-parallel-size 1 --expert-tensor-parallel-size 2",
+            "7 19",
+        ),
     ],
 )
 def test_warnings_follow_the_release_and_the_flags(version, flags, bugs):
