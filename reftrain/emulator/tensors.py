@@ -43,6 +43,12 @@ def names_gpu(device: object) -> bool:
     return type(device) is int or (isinstance(device, str) and device.startswith("cuda"))
 
 
+def _default_device() -> torch.device | None:
+    """That of the innermost `with torch.device(...)`."""
+    modes = reversed(torch.overrides._get_current_function_mode_stack())
+    return next((mode.device for mode in modes if isinstance(mode, torch.utils._device.DeviceContext)), None)
+
+
 def _call_placed(wants_gpu: bool | None, function: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
     before = THREAD.wants_gpu
     THREAD.wants_gpu = wants_gpu
@@ -64,7 +70,7 @@ def _accepting_gpu(function: Callable[..., Tensor], *, follows_argument: bool) -
         device = kwargs.get("device")
         if device is None and (follows_argument or "out" in kwargs):
             return _call_placed(None, function, args, kwargs)
-        wants_gpu = names_gpu(device)
+        wants_gpu = names_gpu(_default_device() if device is None else device)
         if wants_gpu:
             kwargs["device"] = HOST
         return _call_placed(wants_gpu, function, args, kwargs)

@@ -50,7 +50,7 @@ class Comparisons(ABC):
 
     def name_of(self, variant: Variant) -> str:
         """Of its folder, which is short enough for any file system."""
-        digest = hashlib.sha256(repr(variant).encode()).hexdigest()[:6]
+        digest = hashlib.sha256(" ".join([str(variant), *variant.flags]).encode()).hexdigest()[:6]
         return f"{variant.model}-{variant.precision}-{str(variant)[:120]}-{digest}"
 
     def __getitem__(self, variant: Variant) -> Record:

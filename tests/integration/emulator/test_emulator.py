@@ -64,6 +64,9 @@ def results_are_where_their_inputs_are():
     assert copy.deepcopy(device).is_cuda
     with torch.device("meta"):
         assert torch.empty(3).is_meta
+    with torch.device("cuda"):
+        assert torch.arange(3).is_cuda
+        assert not torch.arange(3, device="cpu").is_cuda
 
 
 @scenario(ranks=1)
