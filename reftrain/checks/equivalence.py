@@ -8,7 +8,7 @@ from reftrain.checks.variants import Precision
 from reftrain.checks.verdict import Verdict, failed_if, off_by, rule
 from reftrain.record.model import Record, State, relative
 
-# Relative errors. docs/checks.md has the noise that was measured under each.
+# Relative errors. docs/equivalent.md has the noise that was measured under each.
 TOLERANCES: dict[Precision, float] = {"fp32": 3e-5, "recipe": 3e-5, "bf16": 0.15}
 BF16_ROUNDING = 2**-6  # of one value, times four for the estimate
 BETWEEN_TRAINERS = 0.5  # in FP8
@@ -57,6 +57,11 @@ def differences(plain: Record, run: Record) -> list[Difference]:
         if not name.startswith(_SQUARES)
     ]
     return _largest_first(sized) + _largest_first(copies)
+
+
+def gradients_differ(plain: Record, run: Record, tolerance: float) -> bool:
+    found = _tensor_differences(plain.states[-1], run.states[-1])
+    return any(error > tolerance and text.startswith(_KINDS["exp_avg."]) for error, text in found)
 
 
 def _largest_first(found: list[Difference]) -> list[Difference]:

@@ -8,7 +8,14 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-from reftrain.checks.equivalence import BETWEEN_TRAINERS, BF16_ROUNDING, TOLERANCES, is_equivalent, same_numbers
+from reftrain.checks.equivalence import (
+    BETWEEN_TRAINERS,
+    BF16_ROUNDING,
+    TOLERANCES,
+    gradients_differ,
+    is_equivalent,
+    same_numbers,
+)
 from reftrain.checks.plan import Check
 from reftrain.checks.variants import Setting, Variant, each_once, every_pair, fewest
 from reftrain.checks.verdict import Verdict
@@ -87,7 +94,9 @@ class Comparisons(ABC):
         if verdict.passed:
             return [(variant, verdict)]
         # A sum in another order moves a bf16 result by its last bit. In fp32 that cannot hide a fault.
-        if variant.precision == "recipe" and (verdict.size or math.inf) <= BF16_ROUNDING:
+        # A whole update is as small as that, so the difference must begin in a gradient.
+        is_small = variant.precision == "recipe" and (verdict.size or math.inf) <= BF16_ROUNDING
+        if is_small and gradients_differ(self[variant.plain], self[variant], TOLERANCES["recipe"]):
             in_fp32 = self.compare(replace(variant, precision="fp32"))
             if in_fp32.passed:
                 return [(variant, in_fp32)]
@@ -102,6 +111,8 @@ class Comparisons(ABC):
         if variant.precision == "fp32" and is_plain_to_see:
             in_bf16 = self.compare(replace(culprit, precision="bf16"))
             found = [(culprit, in_bf16)] if in_bf16.passed or verdict.outcome == "skipped" else found
+        if verdict.outcome == "skipped" and len(culprit.settings) > 1:  # they are refused only together
+            found += [one for setting in culprit.settings for one in self._split(replace(culprit, settings=(setting,)))]
         rest = variant.without(culprit.settings)
         return found + (self._split(rest) if rest.settings else [])
 

@@ -112,6 +112,24 @@ def test_the_recipes_rounding_is_excused_only_if_fp32_agrees(tmp_path, errors, p
     ) == passes
 
 
+def test_a_missing_update_is_not_taken_for_rounding(tmp_path):
+    class Frozen(MadeUp):
+        def make(self, variant, path):
+            is_frozen = variant.precision == "recipe" and "g" in str(variant)
+            write_record(record(sketches={"master.w": [1 + 8e-3 * is_frozen] * 8}), path)
+
+    assert list(Frozen(tmp_path, None).not_passed()) == ["g"]
+
+
+def test_settings_that_are_refused_only_together_are_judged_alone(tmp_path):
+    def error_of(names, precision):
+        if "a" in names and "b" in names:
+            raise InputError("not together")
+        return 0.1 * ("b" in names)
+
+    assert {name: one.outcome for name, one in MadeUp(tmp_path, error_of).not_passed().items()} == {"b": "failed"}
+
+
 @pytest.mark.parametrize(("in_fp32", "in_bf16", "passes"), [(0.7, 0.01, True), (0.7, 0.7, False), (0.1, 0.1, False)])
 def test_a_fault_that_is_only_in_fp32_is_excused_if_bf16_would_show_it(tmp_path, in_fp32, in_bf16, passes):
     errors = {"fp32": in_fp32, "bf16": in_bf16}

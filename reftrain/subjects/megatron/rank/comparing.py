@@ -94,7 +94,8 @@ def _joined(parts: Iterable[_Part]) -> tuple[dict[str, NDArray[np.float32]], dic
         if name not in wholes:
             wholes[name], filled[name] = np.full(shape, np.nan, np.float32), np.zeros(np.prod(shape), bool)
         flat, copied = wholes[name].reshape(-1), filled[name][positions]
-        gaps[name] = max(gaps[name], float(np.linalg.norm(flat[positions[copied]] - values[copied])))
+        gap = np.nan_to_num(np.linalg.norm(flat[positions[copied]] - values[copied]), nan=np.inf)
+        gaps[name] = max(gaps[name], float(gap))
         flat[positions[~copied]], filled[name][positions] = values[~copied], True
     return wholes, {name: relative(gap, float(np.linalg.norm(wholes[name]))) for name, gap in gaps.items() if gap}
 

@@ -114,10 +114,17 @@ _BUGS = (
         "with several optimizer instances and overlap, later pipeline stages reduce their gradients twice",
     ),
     _Bug(
+        16,
+        range(14, 21),
+        False,
+        lambda flags: bool(flags.get("mtp-num-layers")) and _size(flags, "context") > 1,
+        "context parallelism changes the gradients of MTP's loss",
+    ),
+    _Bug(
         17,
         range(15, 20),
         False,
-        lambda flags: flags.has("dist-ckpt-optim-fully-reshardable") and flags.has("overlap-grad-reduce"),
+        lambda flags: all(map(flags.has, ("save", "dist-ckpt-optim-fully-reshardable", "overlap-grad-reduce"))),
         "a fully reshardable save scrambles the optimizer's state behind a bucket that ends in padding",
     ),
     _Bug(

@@ -79,7 +79,9 @@ def settings_of_script(flags: Flags, replicas: int, *, emulated: bool) -> Iterat
         words += without(*(name for name in UNFUSED if not flags.has(name))) if kind == "fusions" else []
         rounds_otherwise |= kind == "pp" and _embeds_twice(flags)
         is_one = len(words) == 2 and words[0].endswith("parallel-size") and words[1] == "1"
-        if words and not is_one:
+        # The experts' size defaults to the model's, so there a 1 can matter.
+        is_default = is_one and (kind != "etp" or flags.get("tensor-model-parallel-size", 1) == 1)
+        if words and not is_default:
             needs_the_optimizer = kind in ("instances", "overlap", "precision-aware")
             words += ["--use-distributed-optimizer"] * needs_the_optimizer
             if kind == "instances":

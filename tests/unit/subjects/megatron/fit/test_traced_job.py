@@ -121,7 +121,8 @@ def test_a_stage_gets_only_the_microbatches_that_fill_it():
             "--num-distributed-optimizer-instances 2 --pipeline-model-parallel-size 2 --no-align-grad-reduce",
             "",
         ),
-        ("0.19.2", "--dist-ckpt-optim-fully-reshardable", "7 17"),
+        ("0.19.2", "--dist-ckpt-optim-fully-reshardable --save x", "7 17"),
+        ("0.20.1", "--mtp-num-layers 1 --context-parallel-size 2", "16"),
         (
             "0.18.2",
             "--eval-iters 0 --without save --expert-model-parallel-size 1 --expert-tensor-parallel-size 2",

@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+import numpy as np
+
+from reftrain.subjects.megatron.rank.comparing import _joined, _Part
 from reftrain.subjects.megatron.releases.sources import Source
 from reftrain.subjects.megatron.suite.comparisons import MegatronComparisons
 from reftrain.subjects.megatron.suite.scenario import Hardware, Scenario
@@ -51,3 +54,16 @@ def test_a_script_is_tried_whole_against_its_own_plainest_form_and_small_on_real
     assert not job.flags.has("bf16")
     assert comparisons.job_of(in_its_recipe).gathers
     assert set(map(str, comparisons.checks)) <= set(possible_checks())
+
+
+def test_experts_that_a_script_keeps_whole_stay_whole(tmp_path):
+    script = tmp_path / "job.sh"
+    script.write_text(" ".join([*LARGE.split(), "--num-experts 8 --expert-tensor-parallel-size 1"]))
+    comparisons = comparisons_of(script)
+    job = comparisons.job_of(comparisons.variants("script")[0])
+    assert (job.size("tensor-model"), job.size("expert-tensor")) == (2, 1)
+
+
+def test_a_copy_that_is_nan_differs():
+    parts = [_Part("w", (2,), np.arange(2), np.float32(values)) for values in ([1, 2], [1, np.nan])]
+    assert _joined(parts)[1]["w"] > 1
