@@ -26,7 +26,8 @@ def test_reading_planning_judging_and_reporting_load_no_torch():
 
 
 def test_megatrons_ranks_need_none_of_our_dependencies():
-    import_without(NOT_IN_RANKS, ["reftrain.subjects.megatron.rank.probing", "reftrain.runner.supervisor"])
+    listeners = [f"reftrain.subjects.megatron.rank.{name}" for name in ("probing", "comparing")]
+    import_without(NOT_IN_RANKS, [*listeners, "reftrain.runner.supervisor"])
 
 
 def imported_by(path):

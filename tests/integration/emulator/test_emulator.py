@@ -117,7 +117,7 @@ def a_triton_kernel_without_a_twin_is_interpreted_in_place():
 
 @scenario(ranks=1)
 def the_twins_of_latent_rope_give_what_megatrons_kernels_give():
-    from reftrain.conformance.test_emulator_kernels import latent_rope
+    from reftrain.conformance.kernel_cases import latent_rope
     from reftrain.emulator import kernels
 
     side, results = SimpleNamespace(module=lambda name: nullcontext(sys.modules[name])), []

@@ -1,12 +1,13 @@
 """The update that a job's flags ask for: the schedules, clipping and AdamW. Nothing of it is taken from Megatron."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from reftrain.config.flags import Flags
 from reftrain.config.resolve import require
 from reftrain.config.spec import OptimizerSpec, ScheduleSpec
 from reftrain.subjects.megatron.job.job import Job
+from reftrain.subjects.megatron.job.update_spec import Update
 from reftrain.subjects.megatron.releases.known import release_of
 
 # Any flag like these may change the update, a fork's own too. Only those that are read below are followed.
@@ -30,27 +31,6 @@ _KNOWN_VALUES = {
     # State in fp16 or FP8 is stored with a scale of each shard's own.
     **dict.fromkeys(("main-params-dtype", "exp-avg-dtype", "exp-avg-sq-dtype"), ("fp32", "bf16")),
 }
-_DECOUPLED = ("embedding.word_embeddings.weight", "output_layer.weight")
-
-
-@dataclass(frozen=True)
-class Update:
-    global_batch: int
-    optimizer: OptimizerSpec
-    rate: ScheduleSpec
-    decoupled_rate: ScheduleSpec
-    last_decay: tuple[float, str] | None  # for WSD: its length in samples, and its style
-    weight_decay: ScheduleSpec  # it goes from its start to its end as a rate would
-    decays_qk_norms: bool
-    decays_embeddings: bool
-
-    def schedule_of(self, name: str) -> ScheduleSpec:
-        return self.decoupled_rate if name.endswith(_DECOUPLED) else self.rate
-
-    def decays(self, name: str, dimensions: int) -> bool:
-        if self.decays_qk_norms and re.search(r"[qk]_layernorm\.", name):
-            return True
-        return dimensions > 1 and not name.endswith(".bias") and (self.decays_embeddings or "embedding" not in name)
 
 
 def _refuse_unfollowed(flags: Flags) -> None:

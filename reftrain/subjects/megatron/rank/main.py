@@ -21,7 +21,7 @@ from reftrain import load_fix
 from reftrain.config.spec import Spec
 from reftrain.probe.hooks import after_import
 from reftrain.runner import guard
-from reftrain.subjects.megatron.job.update import Update
+from reftrain.subjects.megatron.job.update_spec import Update
 from reftrain.subjects.megatron.rank import hooks, repairs
 
 PROBED = "probed.json"  # the probe's part of the record, in the run's folder

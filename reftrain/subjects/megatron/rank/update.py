@@ -15,7 +15,7 @@ from reftrain.probe.oracle import STATE, Errors, adamw_errors, apart, clipped, w
 from reftrain.probe.plain_model import rate_after
 from reftrain.probe.recorder import Probe
 from reftrain.record.model import sketch_error
-from reftrain.subjects.megatron.job.update import Update
+from reftrain.subjects.megatron.job.update_spec import Update
 from reftrain.subjects.megatron.rank.adapter import MegatronAdapter, is_quantized
 from reftrain.subjects.megatron.rank.hooks import Model, Result
 

@@ -59,12 +59,17 @@ class MegatronComparisons(Comparisons):
         hardware = scenario.hardware
         # On a real GPU, fp32 is to be fp32, and attention is to repeat its bits. The emulator's always does.
         self._variables = {"NVIDIA_TF32_OVERRIDE": "0", "NVTE_ALLOW_NONDETERMINISTIC_ALGO": str(int(hardware.emulated))}
-        models: Mapping[str, Sequence[Setting]] = {
-            name: built_in_settings(one.job.flags, emulated=hardware.emulated, has_apex=hardware.has_apex)
-            if self._is_built_in
-            else list(settings_of_script(one.job.flags, _replicas(one.job), emulated=hardware.emulated))
-            for name, one in scenarios.items()
-        }
+        self._obstacle = ""
+        models: Mapping[str, Sequence[Setting]]
+        try:
+            models = {
+                name: built_in_settings(one.job.flags, emulated=hardware.emulated, has_apex=hardware.has_apex)
+                if self._is_built_in
+                else list(settings_of_script(one.job.flags, _replicas(one.job), emulated=hardware.emulated))
+                for name, one in scenarios.items()
+            }
+        except InputError as error:  # on real GPUs, the other checks take the script as it is
+            models, self._obstacle = {"script": []}, f"the script cannot be shrunk for one rank: {error}"
         super().__init__(root, models, thorough=thorough)
         self.checks += _checks_of_checkpoints(list(models))
         self.checks += [Check("Equivalent", "against", same_numbers, (model,)) for model in models if against]
@@ -135,6 +140,8 @@ class MegatronComparisons(Comparisons):
             raise CheckError(f"Megatron accepts it, and then hangs: {error}") from error
 
     def judge(self, check: Check) -> Verdict:
+        if self._obstacle:
+            return Verdict("skipped", [self._obstacle], check.rule.claim)
         if check.name == "gradients":
             return super().judge(check)
         try:
