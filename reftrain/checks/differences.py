@@ -11,7 +11,7 @@ from typing import Any
 
 from reftrain.checks.verdict import MOST_LISTED, Verdict, off_by, rule
 from reftrain.record.logged import Losses, side_by_side
-from reftrain.record.model import Record, State, phase_title, relative, sketch_error
+from reftrain.record.model import Record, State, phase_title, relative_error, sketch_error
 
 # A sum over other shards is taken in another order. This is a hundred times fp32's rounding.
 ROUNDING_OF_A_SUM = 1e-5
@@ -22,7 +22,7 @@ def _field_differences(expected: Mapping[str, Any], found: Mapping[str, Any]) ->
         ours, theirs = found.get(name, "missing"), expected.get(name, "missing")
         if ours != theirs or ours != ours:
             numbers = isinstance(ours, float) and isinstance(theirs, float)
-            size = f" (off by {relative(abs(ours - theirs), abs(theirs)):.1e})" if numbers else ""
+            size = f" (off by {relative_error(ours, theirs):.1e})" if numbers else ""
             yield f"{name} is {ours}, not {theirs}{size}"
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from reftrain.checks.differences import ROUNDING_OF_A_SUM, Tolerance, has_other_shards, moment
-from reftrain.record.model import Record, State, relative, sketch_error
+from reftrain.record.model import Record, State, relative_error, sketch_error
 
 Drift = dict[str, float]  # relative differences, by quantity
 
@@ -60,10 +60,6 @@ def without_numbers(run: Record, first: int) -> Record:
     return replace(run, steps=steps, evaluations=evaluations, states=states, ranks=ranks)
 
 
-def _apart(found: float, expected: float) -> float:
-    return relative(abs(found - expected), abs(expected))
-
-
 def _state_drift(expected: State, found: State) -> Drift:
     """All tensors of a kind count as one: alone, a bias near zero or an expert with few tokens would swing widely."""
     drift = {}
@@ -84,11 +80,16 @@ def drifts(reference: Record, run: Record) -> Iterator[tuple[State, Drift]]:
         if state.event == "step":
             steps = ([step for step in one.steps if step.iteration == state.iteration] for one in (reference, run))
             for theirs, ours in zip(*steps, strict=False):
-                results = {LOSS: _apart(ours.lm_loss, theirs.lm_loss), _NORM: _apart(ours.grad_norm, theirs.grad_norm)}
+                results = {
+                    LOSS: relative_error(ours.lm_loss, theirs.lm_loss),
+                    _NORM: relative_error(ours.grad_norm, theirs.grad_norm),
+                }
                 drift = results | drift
         elif state.event == "evaluation":
             seen = ([each for each in one.evaluations if each.iteration == state.iteration] for one in (reference, run))
-            drift = {LOSS: max((_apart(b.lm_loss, a.lm_loss) for a, b in zip(*seen, strict=False)), default=0.0)}
+            drift = {
+                LOSS: max((relative_error(b.lm_loss, a.lm_loss) for a, b in zip(*seen, strict=False)), default=0.0)
+            }
         yield state, drift
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from reftrain.checks.variants import Precision
 from reftrain.checks.verdict import Verdict, failed_if, off_by, rule
-from reftrain.record.model import Record, State, relative
+from reftrain.record.model import Record, State, relative, relative_error
 
 # Relative errors. docs/equivalent.md has the noise that was measured under each.
 TOLERANCES: dict[Precision, float] = {"fp32": 3e-5, "recipe": 3e-5, "bf16": 0.15}
@@ -47,7 +47,7 @@ def differences(plain: Record, run: Record) -> list[Difference]:
         ("loss", found.lm_loss, expected.lm_loss),
         ("gradient norm", found.grad_norm, expected.grad_norm),
     ):
-        error = relative(abs(ours - theirs), abs(theirs))
+        error = relative_error(ours, theirs)
         sized.append((error, f"the {title} is {ours:.7g}, not {theirs:.7g} (off by {error:.1e})"))
     sized += _tensor_differences(plain.states[-1], run.states[-1])
     copies = [

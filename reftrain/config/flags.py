@@ -196,6 +196,11 @@ class Flags:
         default = catalog.row_of(name).default
         return self.get(name, default and catalog.KINDS[name].parse(default))
 
+    def parallel_size(self, kind: str) -> int:
+        """Of tensor-model, pipeline-model, context, expert-model or expert-tensor parallelism."""
+        default = self.parallel_size("tensor-model") if kind == "expert-tensor" else 1
+        return int(self.get(f"{kind}-parallel-size", default))
+
     def check(self, name: str, default: Any = None) -> Any:
         """Parse a flag's value, without counting the flag as honoured."""
         kind = self._kinds[name]

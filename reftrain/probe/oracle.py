@@ -17,7 +17,7 @@ from torch import Tensor
 from reftrain.config.spec import OptimizerSpec, Spec
 from reftrain.config.terms import Step
 from reftrain.probe.plain_model import PlainPass, adamw, rate_after
-from reftrain.record.model import relative
+from reftrain.record.model import relative, relative_error
 from reftrain.trainer.data.samples import Samples, split_corpus
 
 Tensors = dict[str, Tensor]
@@ -95,7 +95,7 @@ def _along(found: Tensor, expected: Tensor) -> Tensor:
 
 
 def apart(found: float, expected: float) -> dict[str, float]:
-    return {"": relative(abs(found - expected), abs(expected))}
+    return {"": relative_error(found, expected)}
 
 
 class _Repeat:

@@ -60,6 +60,10 @@ def relative(error: float, size: float) -> float:
     return error / size if size else math.inf if error else 0.0
 
 
+def relative_error(found: float, expected: float) -> float:
+    return relative(abs(found - expected), abs(expected))
+
+
 def sketch_error(found: Sequence[float], expected: Sequence[float]) -> float:
     """An estimate of two tensors' relative L2 distance, from the same random projections of both."""
     return relative(math.dist(found, expected), math.hypot(*expected))

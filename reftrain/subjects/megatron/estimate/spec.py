@@ -102,10 +102,9 @@ def resolve_megatron(flags: Flags, release: Release, ranks: int) -> MegatronSpec
 
     require(flags.get("transformer-impl") != "local" or not recipe, "--transformer-impl local cannot do FP8")
 
-    tensor, pipeline, context, expert = (
-        flags.value(f"{kind}-parallel-size") for kind in ("tensor-model", "pipeline-model", "context", "expert-model")
+    tensor, pipeline, context, expert, expert_tensor = map(
+        flags.parallel_size, ("tensor-model", "pipeline-model", "context", "expert-model", "expert-tensor")
     )
-    expert_tensor = flags.get("expert-tensor-parallel-size", tensor)
     require_multiple("--ranks", ranks, "the tensor x pipeline x context parallel size", tensor * pipeline * context)
     require_multiple("--ranks", ranks, "the expert x pipeline parallel size", expert * expert_tensor * pipeline)
     layers, hidden, heads = flags.need("num-layers"), flags.need("hidden-size"), flags.need("num-attention-heads")

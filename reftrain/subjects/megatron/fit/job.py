@@ -94,8 +94,7 @@ class TracedJob(Job):
             enough = in_a_round * (2 if 2 * (self.stages - 1 - stage) < in_a_round else 3)
         else:
             enough = self.stages - stage + 1
-        replicas = self.ranks // (self.size("tensor-model") * self.stages * self.size("context"))
-        samples = replicas * self.given.get("micro-batch-size")
+        samples = self.replicas * self.given.get("micro-batch-size")
         scheduled = re.findall(r":(\d{1,9})", " ".join(self.given.get(_SCHEDULE, [])))
         batch = max(map(int, scheduled)) if scheduled else self.given.get("global-batch-size", samples)
         if batch % samples == 0 and not self.given.has("defer-embedding-wgrad-compute"):

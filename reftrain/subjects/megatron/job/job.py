@@ -56,13 +56,15 @@ class Job:
         return ranks_of(self.flags, self.launch)
 
     def size(self, kind: str) -> int:
-        """Of tensor-model, pipeline-model, context, expert-model or expert-tensor parallelism."""
-        default = self.size("tensor-model") if kind == "expert-tensor" else 1
-        return int(self.flags.get(f"{kind}-parallel-size", default))
+        return self.flags.parallel_size(kind)
 
     @property
     def stages(self) -> int:
         return self.size("pipeline-model")
+
+    @property
+    def replicas(self) -> int:
+        return self.ranks // (self.size("tensor-model") * self.size("context") * self.stages)
 
     @property
     def recipe(self) -> str | None:

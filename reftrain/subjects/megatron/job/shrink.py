@@ -140,11 +140,7 @@ def _shrink_parallelism(edits: _Edits, ranks: int) -> _Layout:
     given = edits.given
     dense_flags = ("tensor-model-parallel-size", "context-parallel-size", "pipeline-model-parallel-size")
     dense_sizes = [given.value(name) for name in dense_flags]
-    expert_sizes = [
-        given.get("expert-tensor-parallel-size", given.value("tensor-model-parallel-size")),
-        given.value("expert-model-parallel-size"),
-        given.value("pipeline-model-parallel-size"),
-    ]
+    expert_sizes = [given.parallel_size(kind) for kind in ("expert-tensor", "expert-model", "pipeline-model")]
     tensor, context, pipeline = (min(size, 2) for size in dense_sizes)
     # Attention and the experts each divide the same ranks in their own way.
     dense_ranks = tensor * context * pipeline

@@ -47,8 +47,7 @@ def update_of(job: Job) -> Update:
     """An InputError names what cannot be followed."""
     flags = job.flags
     _refuse_unfollowed(flags)
-    replicas = job.ranks // (job.size("tensor-model") * job.size("pipeline-model") * job.size("context"))
-    batch = flags.get("global-batch-size") or flags.need("micro-batch-size") * replicas
+    batch = flags.get("global-batch-size") or flags.need("micro-batch-size") * job.replicas
     unit, samples_in_unit = ("iters", batch) if flags.has("train-iters") else ("samples", 1)
 
     def samples(name: str) -> int:

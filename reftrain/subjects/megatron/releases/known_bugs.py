@@ -24,31 +24,27 @@ def _evaluates(flags: Flags) -> bool:
 
 
 def _has_two_optimizers(flags: Flags) -> bool:
-    return _size(flags, "expert-model") > 1
+    return flags.parallel_size("expert-model") > 1
 
 
 def _reloads_masters(flags: Flags) -> bool:
     return (flags.has("load") or flags.has("pretrained-checkpoint")) and flags.has("load-main-params-from-ckpt")
 
 
-def _size(flags: Flags, kind: str) -> int:
-    return int(flags.get(f"{kind}-parallel-size", 1))
-
-
 def _splits_latent_attention_alone(flags: Flags) -> bool:
-    is_split = _size(flags, "tensor-model") > 1 and not flags.has("sequence-parallel")
+    is_split = flags.parallel_size("tensor-model") > 1 and not flags.has("sequence-parallel")
     return flags.has("multi-latent-attention") and is_split
 
 
 def _reduces_twice(flags: Flags) -> bool:
     is_aligned = flags.has("overlap-grad-reduce") and not flags.has("no-align-grad-reduce")
-    return is_aligned and _size(flags, "pipeline-model") > 1 and flags.get("num-distributed-optimizer-instances", 1) > 1
+    has_aligned_stages = is_aligned and flags.parallel_size("pipeline-model") > 1
+    return has_aligned_stages and flags.get("num-distributed-optimizer-instances", 1) > 1
 
 
 def _has_experts_in_the_dense_buffer(flags: Flags) -> bool:
-    dense = _size(flags, "tensor-model")
-    is_split_otherwise = flags.get("expert-tensor-parallel-size", dense) != dense
-    return flags.has("num-experts") and _size(flags, "expert-model") == 1 and is_split_otherwise
+    is_split_otherwise = flags.parallel_size("expert-tensor") != flags.parallel_size("tensor-model")
+    return flags.has("num-experts") and flags.parallel_size("expert-model") == 1 and is_split_otherwise
 
 
 _MASTERS = "the masters are built from FP8 weights, in spite of --load-main-params-from-ckpt"
@@ -117,7 +113,7 @@ _BUGS = (
         16,
         range(14, 21),
         False,
-        lambda flags: bool(flags.get("mtp-num-layers")) and _size(flags, "context") > 1,
+        lambda flags: bool(flags.get("mtp-num-layers")) and flags.parallel_size("context") > 1,
         "context parallelism changes the gradients of MTP's loss",
     ),
     _Bug(

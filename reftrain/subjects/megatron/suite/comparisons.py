@@ -65,7 +65,7 @@ class MegatronComparisons(Comparisons):
             models = {
                 name: built_in_settings(one.job.flags, emulated=hardware.emulated, has_apex=hardware.has_apex)
                 if self._is_built_in
-                else list(settings_of_script(one.job.flags, _replicas(one.job), emulated=hardware.emulated))
+                else list(settings_of_script(one.job.flags, one.job.replicas, emulated=hardware.emulated))
                 for name, one in scenarios.items()
             }
         except InputError as error:  # on real GPUs, the other checks take the script as it is
@@ -117,7 +117,7 @@ class MegatronComparisons(Comparisons):
 
     def fits(self, variant: Variant, *, thorough: bool) -> bool:
         job = self.job_of(variant)
-        in_a_round = _replicas(job) * job.flags.get("micro-batch-size")
+        in_a_round = job.replicas * job.flags.get("micro-batch-size")
         in_a_round *= job.stages if job.flags.has("num-virtual-stages-per-pipeline-rank") else 1
         return (
             job.ranks <= (_MOST_RANKS if thorough else _USUAL_RANKS)
@@ -178,7 +178,3 @@ class MegatronComparisons(Comparisons):
         if check.name == "resume":
             return check.rule(saver, run("resumed", saving, 3, "--load", checkpoints), tolerance=TOLERANCES["fp32"])
         return check.rule(saver, run("loader", loading, 2, "--load", checkpoints))
-
-
-def _replicas(job: Job) -> int:
-    return job.ranks // (job.size("tensor-model") * job.size("context") * job.stages)

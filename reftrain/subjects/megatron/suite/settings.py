@@ -80,7 +80,7 @@ def settings_of_script(flags: Flags, replicas: int, *, emulated: bool) -> Iterat
         rounds_otherwise |= kind == "pp" and _embeds_twice(flags)
         is_one = len(words) == 2 and words[0].endswith("parallel-size") and words[1] == "1"
         # The experts' size defaults to the model's, so there a 1 can matter.
-        is_default = is_one and (kind != "etp" or flags.get("tensor-model-parallel-size", 1) == 1)
+        is_default = is_one and (kind != "etp" or flags.parallel_size("tensor-model") == 1)
         if words and not is_default:
             needs_the_optimizer = kind in ("instances", "overlap", "precision-aware")
             words += ["--use-distributed-optimizer"] * needs_the_optimizer
