@@ -333,9 +333,11 @@ def _softmax_backward(gradient: Tensor, probabilities: Tensor, scale: float | Te
     return gradient
 
 
-def _engines_softmax_backward(gradient: Tensor, probabilities: Tensor, scale: float | Tensor) -> Tensor:
+def _engines_softmax_backward(
+    gradient: Tensor, probabilities: Tensor, scale: float | Tensor, overwrite_output_grads: bool = False
+) -> Tensor:
     """Recent releases call it from an operator of torch's, which may not overwrite its input."""
-    in_operator = hasattr(torch.ops.te_softmax, "scaled_softmax_bwd")
+    in_operator = hasattr(torch.ops.te_softmax, "scaled_softmax_bwd") and not overwrite_output_grads
     return _softmax_backward(gradient.clone() if in_operator else gradient, probabilities, scale)
 
 

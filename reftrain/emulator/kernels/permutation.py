@@ -68,7 +68,8 @@ def _number_rows(launch: Launch) -> None:
     block_totals = launch["workspace_ptr"]
     block_starts = block_totals.flatten().cumsum(0).view(block_totals.shape) - block_totals
     starts = block_starts[:, torch.arange(tokens) // launch["BLOCK_SIZE"]].T
-    row_map.copy_(torch.where(row_map == 0, -1, row_map + starts - 1))
+    rows = row_map + starts - 1
+    row_map.copy_(torch.where((row_map == 0) | (rows >= launch.get("num_out_tokens", torch.inf)), -1, rows))
 
 
 def _compact_rows(launch: Launch) -> None:

@@ -19,7 +19,6 @@ from pathlib import Path
 from packaging.version import Version
 
 from reftrain.errors import InputError, RunError
-from reftrain.files import read_text
 from reftrain.runner.settings import Settings
 from reftrain.subjects.megatron.fit.job import read_job
 from reftrain.subjects.megatron.fit.runs import Tracing
@@ -27,7 +26,13 @@ from reftrain.subjects.megatron.job.launch import read_launch
 from reftrain.subjects.megatron.logs.arguments import Arguments
 from reftrain.subjects.megatron.logs.stdout import read_log
 from reftrain.subjects.megatron.releases import known
-from reftrain.subjects.megatron.releases.sources import Source, megatron_source, python_path, transformer_engine_source
+from reftrain.subjects.megatron.releases.sources import (
+    Source,
+    megatron_source,
+    pinned,
+    python_path,
+    transformer_engine_source,
+)
 from reftrain.subjects.megatron.suite.subject import Megatron
 from reftrain.subjects.scenarios import MEGATRON
 
@@ -48,22 +53,15 @@ def _dump_of(subject: Megatron) -> Arguments:
     return Arguments(read_log(log).spec if log.exists() else {})
 
 
-def _pinned(megatron: Source, project: str) -> str | None:
-    """By a checkout's lock file, or by a wheel's requirements."""
-    pattern = rf'(?m)^(?:name = "{project}"\nversion = "|Requires-Dist: {project}==)([\d.]*\d)'
-    for file in [*megatron.folder.glob("uv.lock"), *megatron.folder.glob("*.dist-info/METADATA")]:
-        if pin := re.search(pattern, read_text(file)):
-            return pin[1]
-    return None
-
-
 def _table_changes(megatron: Source, engine: Source, dump: Arguments, nearest_dump: Arguments) -> Iterator[str]:
     """`nearest_dump` is that of the nearest listed release."""
     nearest = known.release_of(megatron.version)
     if known.series(megatron.version) > known.series(nearest.newest):
         new = sorted(dump.keys() - nearest_dump.keys()) or ["NO NEW ARGUMENT WAS SEEN"]
-        needs = {"transformer_engine": engine.version, "resiliency": _pinned(megatron, "nvidia-resiliency-ext")}
+        needs = {"transformer_engine": engine.version, "resiliency": pinned(megatron, "nvidia-resiliency-ext")}
         changes = [f'{name}="{value}"' for name, value in needs.items() if value not in (None, getattr(nearest, name))]
+        if pin := pinned(megatron, "transformer-engine"):
+            changes.append(f'pins=("{".".join(pin.split(".")[:2])}",)')
         words = [f'"{megatron.version}"', f'"{new[0]}"', *changes]
         yield f"_add({', '.join(words)})"
         yield f"Its marker may be any argument that later releases will keep: {', '.join(new)}"
@@ -72,7 +70,7 @@ def _table_changes(megatron: Source, engine: Source, dump: Arguments, nearest_du
     elif dump and (taken_for := known.release_of_dump(dump).name) != nearest.name:
         yield f"By the markers, its logs are taken for those of {taken_for}, not {nearest.name}."
     if known.newer_than_known(None, engine.version):
-        yield f'NEWEST_TRANSFORMER_ENGINE = "{engine.version}"'
+        yield f'TRANSFORMER_ENGINES gains "{engine.version}".'
 
 
 def _misread_arguments(dump: Arguments, nearest_dump: Arguments) -> list[str]:
@@ -130,12 +128,12 @@ def _traced_loads(megatron: Source, engine: Source) -> tuple[list[str], list[str
 def trial(settings: Settings, folder: Path, checks: str) -> dict[str, list[str]]:
     """What to add, by where it goes."""
     megatron = megatron_source(settings.megatron or "", _say)
-    pinned = _pinned(megatron, "transformer-engine")
+    pin = pinned(megatron, "transformer-engine")
     if known.newer_than_known(megatron.version, None):
-        settings = replace(settings, transformer_engine=settings.transformer_engine or pinned)
+        settings = replace(settings, transformer_engine=settings.transformer_engine or pin)
     subject = Megatron(folder / "tried", "cpu", settings)
     engine = transformer_engine_source(settings.transformer_engine, megatron, _say)
-    print(f"{megatron} with {engine}. It pins {f'Transformer Engine {pinned}' if pinned else 'none'}.", flush=True)
+    print(f"{megatron} with {engine}. It pins {f'Transformer Engine {pin}' if pin else 'none'}.", flush=True)
     _say("running the checks")
     failures = list(_unknown_failures(subject, checks))
     dump = nearest_dump = _dump_of(subject)

@@ -25,7 +25,13 @@ from packaging.version import InvalidVersion, Version
 
 from reftrain.errors import InputError
 from reftrain.files import make_folder, read_text
-from reftrain.subjects.megatron.releases.known import RELEASES, release_of, series
+from reftrain.subjects.megatron.releases.known import (
+    RELEASES,
+    TRANSFORMER_ENGINES,
+    release_of,
+    series,
+    transformer_engine_for,
+)
 
 Say = Callable[[str], object]
 
@@ -143,15 +149,24 @@ def megatron_source(text: str, say: Say) -> Source:
     return Source("Megatron", folder, _megatron_version(folder), _commit(folder))
 
 
+def pinned(megatron: Source, project: str) -> str | None:
+    """By a checkout's lock file, or by a wheel's requirements."""
+    pattern = rf'(?m)^(?:name = "{project}"\nversion = "|Requires-Dist: {project}==)(\d+(\.\d+)+)'
+    for file in [*megatron.folder.glob("uv.lock"), *megatron.folder.glob("*.dist-info/METADATA")]:
+        if pin := re.search(pattern, read_text(file)):
+            return pin[1]
+    return None
+
+
 def transformer_engine_source(text: str | None, megatron: Source, say: Say) -> Source:
-    """Without `text`, the release that is tested with this Megatron. Its wheel is pure Python."""
+    """Without `text`, the release that suits this Megatron. Its wheel is pure Python."""
     if text is None:
-        version = release_of(megatron.version).transformer_engine
+        version = transformer_engine_for(megatron.version, pinned(megatron, "transformer-engine"))
     else:
         folder = Path(text).expanduser().absolute()
         if text and folder.is_dir():
             return Source("Transformer Engine", folder, _transformer_engine_version(folder), _commit(folder))
-        version = _release_number(text, "Transformer Engine", [release.transformer_engine for release in RELEASES])
+        version = _release_number(text, "Transformer Engine", TRANSFORMER_ENGINES)
     folder = unpacked(Wheel("transformer-engine", version), say)
     return Source("Transformer Engine", folder, _transformer_engine_version(folder))
 

@@ -36,7 +36,7 @@ def test_a_new_release_is_told_what_it_lacks(tmp_path, capsys, monkeypatch):
 
     assert trial.main([str(release), "--checks", "memory-growth-quiet"]) == 1
     _, table, defaults, refusals, failures, fingerprints, _ = capsys.readouterr().out.split("\n\n")
-    assert '_add("0.99.0", "novel_limit", transformer_engine="2.18.0")' in table
+    assert '_add("0.99.0", "novel_limit", transformer_engine="2.18.0", pins=("2.18",))' in table
     assert defaults.splitlines()[1:] == ["  --novel-limit=7"]
     assert refusals.splitlines()[1:] == ["  nothing"]
     assert re.search(r"memory-growth-quiet: failed by [\d,]+", failures)

@@ -151,6 +151,13 @@ def test_transformer_engine_suits_the_megatron_unless_it_is_named(index, tmp_pat
         transformer_engine_source("index", megatron, never_said)
 
 
+def test_a_checkout_gets_the_transformer_engine_that_it_pins(index, tmp_path):
+    make_wheel(index, "transformer-engine", "2.14.0", TRANSFORMER_ENGINE)
+    lock = 'name = "transformer-engine-torch"\nversion = "2.8.0"\nname = "transformer-engine"\nversion = "2.14.0+f0"\n'
+    megatron = Source("Megatron", make_folder(tmp_path / "dev", {"uv.lock": lock}), "0.19.0")
+    assert transformer_engine_source(None, megatron, print).version == "2.14.0"
+
+
 def test_a_transformer_engine_checkout_can_read_its_own_version(tmp_path, monkeypatch):
     make_folder(tmp_path / "engine", TRANSFORMER_ENGINE | {"build_tools/VERSION.txt": "2.19.0.dev0\n"})
     monkeypatch.syspath_prepend(make_folder(tmp_path / "environment", {"psutil.py": "", "einops.py": ""}))

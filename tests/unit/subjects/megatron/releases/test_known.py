@@ -3,7 +3,12 @@
 import pytest
 
 from reftrain.subjects.megatron.logs.stdout import read_log
-from reftrain.subjects.megatron.releases.known import RELEASES, newer_than_known, release_of_dump
+from reftrain.subjects.megatron.releases.known import (
+    RELEASES,
+    newer_than_known,
+    release_of_dump,
+    transformer_engine_for,
+)
 from tests.helpers import DATA
 
 PRINTED = "Megatron-Core version .......... "
@@ -26,6 +31,23 @@ def test_each_release_is_known_by_its_own_dump(release):
 )
 def test_only_a_later_series_is_newer(megatron, engine, named):
     assert [warning.partition(" is newer")[0] for warning in newer_than_known(megatron, engine)] == named
+
+
+@pytest.mark.parametrize(
+    ("megatron", "pinned", "engine"),
+    [
+        ("0.18.2", "2.16.0", "2.12.0"),  # the release itself
+        ("0.18.2", None, "2.12.0"),
+        ("0.19.0", "2.14.0", "2.14.0"),  # the dev branch
+        ("0.19.0", "2.15.0", "2.16.1"),
+        ("0.21.0", "2.22.0", "2.22.0"),
+        ("0.99.0", "2.18.0", "2.18.0"),
+        ("0.99.0", "3.0.0", "2.22.0"),
+        ("0.13.0", "1.13.0", "2.8.0"),
+    ],
+)
+def test_a_release_keeps_its_engine_and_any_other_gets_the_nearest_to_its_pin(megatron, pinned, engine):
+    assert transformer_engine_for(megatron, pinned) == engine
 
 
 @pytest.mark.parametrize(("version", "warnings"), [("0.20.0+1a2b3c4", 0), ("0.99.0", 1)])
