@@ -70,7 +70,7 @@ _add(
     wheel_trains=True,
     reuse_holds_plain_weights_twice=False,
 )
-# With Transformer Engine 2.18 it cannot save MXFP8 experts.
+# With Transformer Engine 2.16.1 or later it cannot save MXFP8 experts.
 _add("0.18.2", "start_eval_at_iter", pins=("2.16",), null_tokenizer_adds=0)
 _add(
     "0.19.2",
@@ -89,7 +89,7 @@ _add(
     resiliency="0.7.1",
 )
 
-TRANSFORMER_ENGINES = ("2.8.0", "2.12.0", "2.14.0", "2.16.1", "2.18.0", "2.21.0", "2.22.0")  # that have been tried
+TRANSFORMER_ENGINES = ("2.8.0", "2.12.0", "2.14.0", "2.16.0", "2.18.0", "2.21.0", "2.22.0")  # that have been tried
 _FEWEST_ARGUMENTS = 300  # of a dump that nobody has abridged; 0.14 prints over 500
 
 
