@@ -272,6 +272,21 @@ def chunk_sort(side: Side) -> Results:
     return {"rows": outs[0].detach(), "weights": outs[1].detach(), "drows": gradients[0], "dweights": gradients[1]}
 
 
+def router(side: Side, function: str, topk: int, *, first: bool = False, grouped: bool = False) -> Results:
+    """With `first`, the softmax comes before the choice."""
+    logits = _random(50, 16, dtype=FP32).requires_grad_()
+    bias = _random(16, dtype=FP32) / 4 if function == "sigmoid" else None
+    groups = (4, 2) if grouped else (None, None)
+    with side.module("transformer_engine.pytorch.router") as module:
+        weights, chosen = module.fused_topk_with_score_function(logits, topk, first, *groups, 2.5, function, bias)
+        counted, scores = module.fused_compute_score_for_moe_aux_loss(logits, 2, function)
+        loss = module.fused_moe_aux_loss(scores, counted.sum(0), 50, 16, 2, 0.01)
+        (gradient,) = torch.autograd.grad(weights, logits, _random(50, 16, dtype=FP32))
+        (loss_gradient,) = torch.autograd.grad(loss, logits)
+    results = {"weights": weights, "chosen": chosen, "counted": counted, "scores": scores, "loss": loss}
+    return {name: tensor.detach() for name, tensor in results.items()} | {"dx": gradient, "loss's dx": loss_gradient}
+
+
 def swiglu(side: Side, suffix: str) -> Results:
     name = pytest.importorskip("megatron.core.fusions.fused_swiglu_triton").__name__
     x, weights, gradient = _random(50, 192), _random(50, 1, dtype=FP32), _random(50, 96)
@@ -366,6 +381,10 @@ CASES = {
     "permutation": _case(permutation, merging=False),
     "permutation-merging": _case(permutation, merging=True),
     "chunk-sort": _case(chunk_sort, within=EXACT),
+    "router-softmax": _case(router, "softmax", 4),
+    "router-softmax-first-grouped": _case(router, "softmax", 4, first=True, grouped=True),
+    "router-sigmoid-grouped": _case(router, "sigmoid", 4, grouped=True),
+    "router-sigmoid-one-expert": _case(router, "sigmoid", 1),
     "swiglu": _case(swiglu, ""),
     "swiglu-many-rows": _case(swiglu, "_mr"),
     "latent-rope": _case(latent_rope),

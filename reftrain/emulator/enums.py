@@ -23,6 +23,7 @@ _VALUES = {
     ),
     "FP8FwdTensors": _numbered(" ".join(f"GEMM{n}_INPUT GEMM{n}_WEIGHT GEMM{n}_OUTPUT" for n in (1, 2, 3))),
     "FP8BwdTensors": _numbered(" ".join(f"GRAD_OUTPUT{n} GRAD_INPUT{n}" for n in (1, 2, 3))),
+    "NVTERoutingMapFormat": _numbered("BYTEMAP BITMAP_U8"),
     "NVTE_Fused_Attn_Backend": _numbered(
         "NVTE_No_Backend NVTE_F16_max512_seqlen NVTE_F16_arbitrary_seqlen NVTE_FP8", start=-1
     ),

@@ -16,6 +16,7 @@ from reftrain.emulator.kernels import (
     optimizer,
     permutation,
     quantization,
+    router,
 )
 from reftrain.emulator.kernels.base import Launch, check_tensors, run_twin
 
@@ -48,8 +49,16 @@ TRANSFORMER_ENGINE: dict[str, Callable[..., Any]] = _by_name(
     quantization.split_quantize,
     layers.fused_rope_backward,
     layers.fused_rope_forward,
+    router.fused_moe_aux_loss_bwd,
+    router.fused_moe_aux_loss_fwd,
+    router.fused_score_for_moe_aux_loss_bwd,
+    router.fused_score_for_moe_aux_loss_fwd,
+    router.fused_topk_with_score_function_bwd,
+    router.fused_topk_with_score_function_fwd,
+    router.get_moe_aux_loss_workspace_config,
 ) | {
     **attention.SOFTMAXES,
+    "fused_moe_aux_loss_fwd_graph_safe": router.fused_moe_aux_loss_fwd,
     "get_cublasLt_version": lambda: 130000,
     "get_cudnn_version": lambda: 91200,
     "get_num_cublas_streams": lambda: 4,

@@ -74,27 +74,6 @@ def fa_prepare_bwd(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return q.new_empty((length, batch, heads, 3 * width))
 
 
-def _route(logits: Tensor, *args: object, **kwargs: object) -> tuple[Tensor, Tensor, Tensor]:
-    """The scores, the routing map, and what the backward pass needs."""
-    routing_map = logits.bool()  # not `new_empty`, which would seem to have values
-    return _like_first(logits), routing_map, logits.new_empty(logits.shape, dtype=torch.float32)
-
-
-def _route_backward(*args: object, **kwargs: object) -> Tensor | None:
-    """Earlier releases begin with the sizes, and allocate the result. Later ones are given it."""
-    values = [*args, *kwargs.values()]
-    tensors = [value for value in values if isinstance(value, Tensor)]
-    return _like_first(tensors[-1]) if isinstance(values[0], int) else None
-
-
-def _balancing_loss(probs: Tensor, **settings: object) -> tuple[Tensor, Tensor]:
-    return probs.new_empty(()), probs.new_empty(2, dtype=torch.float32)
-
-
-def _balancing_loss_backward(grad_aux_loss: Tensor, num_rows: int, num_cols: int, **settings: object) -> Tensor:
-    return grad_aux_loss.new_empty((num_rows, num_cols))
-
-
 _NAMED_AS_THEY_ARE = (
     fp8_transpose,
     nvfp4_data_transpose,
@@ -111,14 +90,6 @@ TRANSFORMER_ENGINE: StandIns = {
     **dict.fromkeys(_GATED_ACTIVATIONS, _gated_activation),
     **{f"d{name}": _activation_gradient for name in (*_ACTIVATIONS, *_GATED_ACTIVATIONS[:-1])},
     "clamped_dswiglu": _activation_gradient,
-    "fused_topk_with_score_function_fwd": _route,
-    "fused_topk_with_score_function_bwd": _route_backward,
-    "fused_score_for_moe_aux_loss_fwd": _route,
-    "fused_score_for_moe_aux_loss_bwd": _route_backward,
-    "fused_moe_aux_loss_fwd": _balancing_loss,
-    "fused_moe_aux_loss_fwd_graph_safe": _balancing_loss,
-    "fused_moe_aux_loss_bwd": _balancing_loss_backward,
-    "get_moe_aux_loss_workspace_config": lambda *args, **kwargs: (1, 1),
 }
 
 

@@ -249,6 +249,49 @@ def test_padding():
     assert torch.equal(unpadded, source)
 
 
+SCORES = {"softmax": lambda x: x.softmax(-1), "sigmoid": torch.sigmoid, "sqrtsoftplus": lambda x: F.softplus(x).sqrt()}
+
+
+@pytest.mark.parametrize("function", SCORES)
+@pytest.mark.parametrize(("topk", "softmax_first"), [(1, True), (3, True), (3, False)])
+def test_fused_router(function, topk, softmax_first):
+    logits, dy = torch.randn(9, 8, requires_grad=True), torch.randn(9, 8)
+    bias = None if function == "softmax" else torch.randn(8)
+    scores = SCORES[function](logits)
+    experts = (scores if bias is None else scores + bias).topk(topk).indices
+    kept = scores.gather(1, experts)
+    if topk > 1 and not (function == "softmax" and softmax_first):
+        kept = kept / kept.sum(1, keepdim=True)
+    expected = torch.zeros(9, 8).scatter(1, experts, 2.5 * kept)
+    out, chosen, saved = tex.fused_topk_with_score_function_fwd(
+        logits, topk, softmax_first, None, None, 2.5, function, bias
+    )
+    assert_close((out, chosen), (expected, expected > 0))
+    (gradient,), given = torch.autograd.grad(expected, logits, dy), torch.empty(9, 8)
+    settings = (topk, softmax_first, 2.5, function)
+    assert_close(tex.fused_topk_with_score_function_bwd(9, 8, chosen, saved, dy, *settings), gradient)
+    tex.fused_topk_with_score_function_bwd(chosen, saved, dy, given, *settings, False, 0)
+    assert_close(given, gradient)
+
+
+def test_fused_router_keeps_to_the_groups_with_the_best_sums():
+    logits = torch.tensor([[0.9, 0.1, 0.1, 0.6, 0.2, 0.5]]).logit()
+    chosen = tex.fused_topk_with_score_function_fwd(logits, 2, False, 2, 1, None, "sigmoid", None)[1]
+    assert chosen.nonzero()[:, 1].tolist() == [3, 5]
+
+
+@pytest.mark.parametrize("function", SCORES)
+def test_fused_balancing_loss(function):
+    logits = torch.randn(9, 8, requires_grad=True)
+    counts = logits.topk(2).indices.flatten().bincount(minlength=8)
+    expected = 0.5 * 8 * (F.normalize(SCORES[function](logits), 1).mean(0) * counts / (2 * 9)).sum()
+    scores, chosen, saved = tex.fused_score_for_moe_aux_loss_fwd(logits, 2, function)
+    loss, factor = tex.fused_moe_aux_loss_fwd(scores, chosen.sum(0), 9, 8, 9, 8, 2, 0.5)
+    dscores = tex.fused_moe_aux_loss_bwd(factor, counts, 9, 8, torch.tensor(3.0))
+    gradient = tex.fused_score_for_moe_aux_loss_bwd(saved, dscores, topk=2, score_function=function)
+    assert_close((loss, gradient), (expected, *torch.autograd.grad(3 * expected, logits)))
+
+
 def launch(kernel, programs, hidden=(), by_expert=(), by_row=(), **values):
     """A twin of a permutation kernel. The three lists say which axes each tensor has strides for."""
     for names, axes in ((hidden, ["token", "hidden"]), (by_expert, ["token", "expert"]), (by_row, ["token"])):
