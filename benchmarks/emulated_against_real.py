@@ -21,7 +21,7 @@ from reftrain.subjects.scenarios import MEGATRON
 
 FLAGS = """--hidden-size 256 --kv-channels 64 --ffn-hidden-size 256 --moe-ffn-hidden-size 512 --seq-length 256
     --global-batch-size 4 --mock-data --use-cpu-initialization --no-gradient-accumulation-fusion
-    --without moe-permute-fusion --without deterministic-mode"""
+    --without moe-permute-fusion --without deterministic-mode --fp8-recipe blockwise"""
 CASE = Case("bf16", Arm("off", overlap=True), STEPS, precision="bf16", saves=True)
 
 

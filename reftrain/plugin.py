@@ -7,7 +7,7 @@ import pytest
 
 from reftrain.conformance.findings import Collector, Progress
 from reftrain.conformance.options import PREFIX, refuse_bad_options, report_folder
-from reftrain.errors import InputError
+from reftrain.errors import InputError, RunError
 from reftrain.report.files import remove_reports
 from reftrain.runner.platforms import refuse_windows
 from reftrain.runner.settings import TIERS, add_options
@@ -48,6 +48,8 @@ def pytest_configure(config: pytest.Config) -> None:
         refuse_bad_options(config)
     except InputError as error:
         raise pytest.UsageError(f"reftrain: {error}") from error
+    except RunError as error:
+        pytest.exit(f"reftrain: no verdict: {error}", returncode=error.exit_status)
     config.pluginmanager.register(Collector(config))
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(Progress())

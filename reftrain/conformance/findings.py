@@ -14,6 +14,7 @@ import pytest
 from reftrain.conformance.options import PREFIX, megatron_tier, report_folder, settings_of, why_not_here
 from reftrain.errors import InputError, ReftrainError, RunError
 from reftrain.files import write_text
+from reftrain.record.scope import Scope
 from reftrain.report.files import write_reports
 from reftrain.report.results import Finding, Outcome, Results, Run
 from reftrain.report.text import shell_command
@@ -29,6 +30,7 @@ class FindingDraft:
 
     changes: dict[str, Any] = field(default_factory=dict)
     records: dict[str, str] = field(default_factory=dict)  # paths, by case
+    scope: Scope = field(default_factory=Scope)
 
     def note(self, **changes: object) -> None:
         """Set fields of the test's finding."""
@@ -89,6 +91,7 @@ class Collector:
         self._findings: list[tuple[str, str, Finding]] = []  # with the test's id and its tier
         self._ran: set[str] = set()  # tiers
         self._records: dict[tuple[str, str], str] = {}
+        self._scopes: dict[str, Scope] = {}  # by group
         self._results = Results([], [])
         self._closing_lines: list[str] = []
         self._cut_short: str | None = None  # why some tests may have left no finding
@@ -128,8 +131,9 @@ class Collector:
                 report.longrepr = str(call.excinfo.value)  # pytest's own traceback says nothing of the ranks
             if report.failed:
                 report.sections.append(("to rerun just this case", finding.command or ""))
-            records = item.stash.get(FINDING_DRAFT, FindingDraft()).records
-            vars(report)["reftrain"] = {"tier": tier, "finding": asdict(finding), "records": records}
+            draft = item.stash.get(FINDING_DRAFT, FindingDraft())
+            carried = {"finding": asdict(finding), "records": draft.records, "scope": asdict(draft.scope)}
+            vars(report)["reftrain"] = {"tier": tier, **carried}
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -139,6 +143,7 @@ class Collector:
             if not report.skipped or hasattr(report, "wasxfail"):
                 self._ran.add(carried["tier"])
             self._records |= {(finding.group, case): path for case, path in carried["records"].items()}
+            self._scopes[finding.group] = self._scopes.get(finding.group, Scope()) + Scope(**carried["scope"])
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         """pytest also ends this way after an error in collection, and on `pytest.exit`."""
@@ -171,7 +176,7 @@ class Collector:
             gaps.append(str(stopped))
         if gaps:
             findings.append(Finding("pytest", "Run", "", "every selected test ran", "no verdict", gaps))
-        self._results = replace(self._runs_shown(), findings=findings)
+        self._results = replace(self._runs_shown(), findings=findings, scopes=self._scopes)
         if session.exitstatus == pytest.ExitCode.TESTS_FAILED and session.testsfailed == broken:
             session.exitstatus = _NO_VERDICT
         if gaps:

@@ -47,6 +47,7 @@ def _hand_in(verdict: Verdict, draft: FindingDraft) -> None:
 
 
 def test_check(subject: Subject, other: Subject | None, check: Check, draft: FindingDraft) -> None:
+    draft.scope = subject.scope_of(check)
     impossible = subject.why_impossible(check)
     if impossible:
         draft.note(claim=check.rule.claim)
@@ -75,6 +76,7 @@ def test_baseline(
     subject: Subject, other: Subject | None, case: str, draft: FindingDraft, pytestconfig: pytest.Config
 ) -> None:
     settings, here = settings_of(pytestconfig), pytestconfig.invocation_params.dir
+    draft.scope = subject.scope_of(None)
     draft.note(claim=CLAIM)
     if subject.tier == "gb200" and settings.rehearsal:
         pytest.skip("a rehearsal has no baselines")

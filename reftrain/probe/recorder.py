@@ -117,6 +117,7 @@ class Probe:
 
     def end(self, name: PhaseName) -> None:
         self.memory.end_phase(name, self.adapter.progress()["iteration"], self.adapter.held())
+        self.weights.settle()
         if self.audited and name == "step":
             self.seen.state_bits = self.memory.meter.aside(self._state_bits)
         if self._watches_host and name in ("load", "save"):

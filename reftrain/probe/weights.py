@@ -6,16 +6,19 @@ mend the very faults that it looks for.
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from reftrain.probe.adapter import Adapter, Recipe
+from reftrain.probe import scaling
+from reftrain.probe.adapter import Adapter, PerTensor, Recipe
 from reftrain.probe.digest import Fingerprint, Rows, Shard, Share, combine, fingerprints, share_of
 from reftrain.probe.meter import Meter
 from reftrain.record.model import PhaseAudit, sketch_error
 from reftrain.trainer.kernels.plain import row_sections
-from reftrain.trainer.mxfp8 import Blocks
+from reftrain.trainer.mxfp8 import E4M3, Blocks
 
 _ELEMENTS_AT_ONCE = 1 << 24
 # A small weight is judged on the host: copying it there is quicker than launching the kernels of a fingerprint.
@@ -69,6 +72,33 @@ def _joined(ends: Iterable[Shard]) -> Iterator[Shard]:
         yield run[0]._replace(values=torch.cat([part.values for part in run]))
 
 
+class _KeptMasters(NamedTuple):
+    """Of a weight with one scale, rounded and on the host. Only a read shows which scale they are to be cast with."""
+
+    shard: Shard
+    device: torch.device
+    recipe: PerTensor
+
+    def cast_for(self, amax: float, inverse_bits: int) -> Iterator[Share]:
+        """The values that they become, for each scale that they may have."""
+        inverse = torch.tensor([inverse_bits], dtype=torch.int32).view(torch.float32)
+        for scale in self.recipe.scales(amax, inverse).to(self.device):
+            share: Share = {}
+            for piece in self.shard.as_rows():
+                for rows in row_sections(piece.values, _ELEMENTS_AT_ONCE):
+                    data = scaling.cast(piece.values[rows].to(self.device), scale, E4M3.dtype)
+                    values = data.float() * scale.reciprocal()
+                    share |= share_of([piece._replace(first=piece.first + rows.start, values=values)])
+            yield share
+
+
+class _ScaledRead(NamedTuple):
+    name: str
+    inverse_bits: int
+    key: str
+    values: Fingerprint
+
+
 class WeightWatch:
     def __init__(self, adapter: Adapter, meter: Meter) -> None:
         self.reads = 0
@@ -78,6 +108,10 @@ class WeightWatch:
         self._marked: set[str] = set()
         self._expected: dict[str, list[tuple[int, Share]]] = {}
         self._last_hashes: dict[str, int] = {}
+        # Weights with one scale are judged when their phase ends.
+        self._amaxes: dict[str, float] = {}  # every rank knows them all
+        self._kept: dict[str, _KeptMasters] = {}
+        self._scaled_reads: list[_ScaledRead] = []
 
     def expect(self, phase: PhaseAudit) -> None:
         """Learn from every rank's masters what the weights must be until the next update."""
@@ -88,20 +122,27 @@ class WeightWatch:
         adapter = self._adapter
         own: list[_Expectation] = []
         own_ends: list[Shard] = []
+        own_amaxes: dict[str, float] = {}
         for masters in adapter.masters():
             form = adapter.format_of(masters.name)
             if form and form.recipe:
                 # A flat shard may end inside a band, which can be quantized only once it is whole.
                 masters, ends = masters.split(form.recipe.band)
                 own_ends += [end._replace(values=end.values.to("cpu", form.dtype, copy=True)) for end in ends]
+            if form and form.per_tensor and len(masters.values):
+                rounded = masters._replace(values=masters.values.to("cpu", form.dtype, copy=True))
+                self._kept[masters.name] = _KeptMasters(rounded, masters.values.device, form.per_tensor)
+                own_amaxes[masters.name] = float(scaling.magnitudes(masters.values).max().to(form.dtype))
             if form:
                 own += _expectations(masters, form.dtype, form.recipe)
         replicated = adapter.replicated()
         own += [(rows.name, rows.first, share_of([rows])) for rows in replicated]
 
-        by_rank = adapter.exchange((own, own_ends))
-        everyones = [expectation for expectations, _ in by_rank for expectation in expectations]
-        for bands in _joined(end for _, ends in by_rank for end in ends):
+        expectations, all_ends, amaxes = zip(*adapter.exchange((own, own_ends, own_amaxes)), strict=True)
+        for name, amax in chain.from_iterable(map(dict.items, amaxes)):
+            self._amaxes[name] = max(amax, self._amaxes.get(name, 0.0))
+        everyones = list(chain(*expectations))
+        for bands in _joined(chain(*all_ends)):
             form = adapter.format_of(bands.name)
             if form and form.recipe:
                 whole_bands, _ = bands.split(form.recipe.band)
@@ -111,6 +152,26 @@ class WeightWatch:
             self._expected[name].append((first, share))
         for rows in replicated:
             self._compare_plain(rows)
+
+    def settle(self) -> None:
+        """At the end of a phase, on every rank."""
+        if self._amaxes:
+            self._meter.aside(self._judge_scaled_reads)
+        self._amaxes, self._kept, self._scaled_reads = {}, {}, []
+
+    def _judge_scaled_reads(self) -> None:
+        asked = set().union(*self._adapter.exchange({(read.name, read.inverse_bits) for read in self._scaled_reads}))
+        own = {
+            (name, bits): list(self._kept[name].cast_for(self._amaxes[name], bits))
+            for name, bits in asked
+            if name in self._kept
+        }
+        by_rank = self._adapter.exchange(own)
+        for name, bits, key, found in self._scaled_reads:
+            for_each_scale = zip(*(shares[name, bits] for shares in by_rank if (name, bits) in shares), strict=True)
+            allowed = [combine(shares)[name] for shares in for_each_scale] or [Fingerprint()]
+            if all(found.checksum != expected.checksum for expected in allowed):
+                self._phase.stale.setdefault(key, sketch_error(found.sketch, allowed[0].sketch))
 
     def _expected_of(self, name: str, first: int, count: int) -> defaultdict[str, Fingerprint]:
         """A rank may read only some rows, such as its own experts'."""
@@ -156,6 +217,20 @@ class WeightWatch:
                 self._phase.stale.setdefault(key, sketch_error(values.sketch, expected[f"{key} values"].sketch))
             elif key not in self._phase.reencoded:
                 self._phase.reencoded.append(key)
+
+    def _note_scaled(self, name: str, way: str, data: Tensor, inverse: Tensor) -> None:
+        key = f"{name}, {way}"
+        if _is_small(data):
+            data, inverse = data.cpu(), inverse.cpu()
+        if not self._repeats_last_read(key, 0, data, inverse):
+            found = fingerprints([Rows(name, 0, data.float() * inverse)])[name]
+            self.last_read[key] = found.digest
+            self._scaled_reads.append(_ScaledRead(name, int(inverse.view(torch.int32)), key, found))
+
+    def saw_scaled(self, name: str, way: str, data: Tensor, inverse_scale: Tensor) -> None:
+        """A whole weight with one scale."""
+        self.count_read(name, quantized=True)
+        self._meter.aside(lambda: self._note_scaled(name, way, data, inverse_scale))
 
     def saw_values(self, name: str, first: int, values: Tensor) -> None:
         self.count_read(name, quantized=False)

@@ -18,6 +18,7 @@ from reftrain.report.outline import (
     count,
     memory_captions,
     memory_table,
+    not_tested,
     sections,
     tally,
 )
@@ -35,6 +36,7 @@ def as_json(results: Results) -> str:
         "reftrain": __version__,
         "outcome": results.outcome,
         "tested": {section.group: section.tested for section in found if section.tested},
+        "not_tested": results.untested,
         "counts": dict.fromkeys(OUTCOMES, 0) | count(results.findings),
         "findings": [asdict(finding) for finding in results.findings],
         "runs": [_run(run) for section in found for run in section.runs],
@@ -123,6 +125,7 @@ _SPECIAL = re.compile(r"[\\`*_\[\]<>|&~#!$:@]|(?<=www)\.|^[-+=]|(?<=\d)[.)](?= |
 def as_markdown(results: Results) -> str:
     found = sections(results)
     blocks = [f"# reftrain: {results.outcome}", f"{tally(results.findings).capitalize()}."]
+    blocks += [_text(not_tested(results.untested))] if results.untested else []
     blocks += [block for section in found for block in _blocks(section)]
     kept, room = [], _MOST_BYTES
     for block in blocks:

@@ -9,6 +9,7 @@ from typing import get_args
 from reftrain.checks.peaks import first_telling_step
 from reftrain.record.explanation import Explanation
 from reftrain.record.model import Record, mib
+from reftrain.record.scope import Scope
 from reftrain.report.results import Figures, Finding, Outcome, Results, Run, most
 from reftrain.report.text import decimals_for, one_line
 
@@ -156,7 +157,7 @@ class Section:
     runs: list[Figures]
     findings: list[Finding]
     explanation: Explanation | None
-    tested: list[str]  # one sentence, unless the runs are of several kinds; then any warnings
+    tested: list[str]  # one sentence, unless the runs are of several kinds; then notices and warnings
     changes: list[str]  # how the suite changed the user's job
 
     @property
@@ -191,12 +192,15 @@ def sections(results: Results) -> list[Section]:
 def _tested(results: Results, group: str) -> list[str]:
     records = [run.record for run in results.runs if run.group == group]
     warnings = [f"Warning: {warning}" for record in records for warning in record.expected.warnings]
-    return list(dict.fromkeys([*map(what_was_tested, records), *warnings]))
+    scope = results.scopes.get(group, Scope())
+    untested = [not_tested(scope.untested)] if scope.untested else []
+    return list(dict.fromkeys([*map(what_was_tested, records), *scope.notices, *untested, *warnings]))
 
 
 def _changes(results: Results, group: str) -> list[str]:
     said = (run.record.labels.get("changes", "") for run in results.runs if run.group == group)
-    return list(dict.fromkeys(change for changes in said for change in changes.splitlines()))
+    in_records = (change for changes in said for change in changes.splitlines())
+    return list(dict.fromkeys([*results.scopes.get(group, Scope()).changes, *in_records]))
 
 
 def _as_reported(run: Figures) -> tuple[bool, bool, str, bool, str]:
@@ -217,6 +221,15 @@ def count(findings: Iterable[Finding]) -> dict[Outcome, int]:
 
 def tally(findings: Iterable[Finding]) -> str:
     return ", ".join(f"{number} {outcome}" for outcome, number in count(findings).items()) or "nothing was checked"
+
+
+def not_tested(features: Sequence[str]) -> str:
+    return f"Not tested: {'; '.join(features)}."
+
+
+def summary(results: Results) -> str:
+    """What stands beside the outcome."""
+    return tally(results.findings) + (f". {not_tested(results.untested)}" if results.untested else "")
 
 
 def fold(findings: Sequence[Finding]) -> list[Entry]:

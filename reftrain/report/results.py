@@ -6,6 +6,7 @@ from typing import Literal
 
 from reftrain.record.explanation import Explanation
 from reftrain.record.model import Phase, Record
+from reftrain.record.scope import Scope
 
 # "no verdict": a run broke, or the evidence is not enough. "unchecked": there is no baseline to compare with.
 # "outdated": a run needs much less memory than its baseline allows. "skipped": the hardware is missing.
@@ -56,6 +57,11 @@ class Results:
     runs: list[Run]
     findings: list[Finding]
     explanations: dict[str, Explanation] = field(default_factory=dict)  # the ledger's, by group
+    scopes: dict[str, Scope] = field(default_factory=dict)  # by group
+
+    @property
+    def untested(self) -> list[str]:
+        return sum(self.scopes.values(), Scope()).untested
 
     @property
     def outcome(self) -> Literal["failed", "no verdict", "passed"]:

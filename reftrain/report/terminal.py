@@ -9,7 +9,16 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from reftrain.report.explanation import render
-from reftrain.report.outline import LABEL_COLUMNS, Entry, Section, memory_captions, memory_table, sections, tally
+from reftrain.report.outline import (
+    LABEL_COLUMNS,
+    Entry,
+    Section,
+    memory_captions,
+    memory_table,
+    sections,
+    summary,
+    tally,
+)
 from reftrain.report.results import Results
 from reftrain.report.text import aligned, one_line, shortened, visible
 
@@ -45,7 +54,7 @@ _FULL_DETAILS = 20
 def lines(results: Results, *, full: bool = False) -> list[str]:
     """Brief by default, because pytest prints each failure itself. `full` has every finding with its details."""
     blocks = [block for section in sections(results) for block in _blocks(section, full) if block]
-    blocks.append([f"{results.outcome.upper()}: {tally(results.findings)}"])
+    blocks.append([f"{results.outcome.upper()}: {one_line(summary(results))}"])
     return [line for block in blocks for line in ("", *block)][1:]
 
 

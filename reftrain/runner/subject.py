@@ -11,6 +11,7 @@ from reftrain.checks.soundness import is_sound
 from reftrain.checks.verdict import Verdict
 from reftrain.config.arms import Arm
 from reftrain.record.model import Record
+from reftrain.record.scope import Scope
 from reftrain.runner.comparisons import Comparisons
 from reftrain.runner.runs import Runs
 
@@ -37,6 +38,10 @@ class Subject(ABC):
     def why_impossible(self, check: Check) -> str | None:
         """If the scenario rules it out, so that no run need be made to find that out."""
         return None
+
+    def scope_of(self, check: Check | None) -> Scope:
+        """None stands for the test of a baseline."""
+        return Scope()
 
     def known_failure(self, check: Check) -> KnownFailure | None:
         return None

@@ -1,6 +1,6 @@
-"""How Transformer Engine's extension allocates quantized tensors, recipe by recipe.
+"""How Transformer Engine's extension lays out quantized tensors, recipe by recipe.
 
-Only MXFP8 has arithmetic here. The other recipes can be traced, but not computed.
+NVFP4 can be traced, but not computed.
 """
 
 import inspect
@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from functools import cached_property
 from importlib import import_module
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,11 +17,20 @@ from reftrain.emulator import enums, hollow
 from reftrain.emulator.device import MEMORY
 from reftrain.emulator.kernels.base import as_matrix, require_for_values
 from reftrain.emulator.refusal import refuse, refuse_unless
+from reftrain.probe import scaling
 from reftrain.trainer.kernels.plain import dequantize, quantize_blocks
 from reftrain.trainer.mxfp8 import ELEMENT_OF_DTYPE, Blocks
 
+Held = TypeVar("Held")
+
 ORIENTATIONS = ("rowwise", "columnwise")
 SWIZZLED = "_with_gemm_swizzled_scales"
+_ELEMENTS = {"kFloat8E4M3": torch.float8_e4m3fn, "kFloat8E5M2": torch.float8_e5m2}
+
+
+def element_type(te_dtype: Any) -> torch.dtype:
+    refuse_unless(te_dtype.name in _ELEMENTS, f"FP8 with elements of {te_dtype.name}")
+    return _ELEMENTS[te_dtype.name]
 
 
 class Buffer(NamedTuple):
@@ -71,7 +80,8 @@ class Format:
         """An fp32 matrix, from the orientation that is asked for or from any."""
         refuse(f"the arithmetic of {self.tensor_class}")
 
-    def write(self, tensor: Any, values: Tensor) -> None:
+    def write(self, tensor: Any, quantizer: Any, amax: Tensor | None, values: Tensor) -> None:
+        """`amax` is given if ranks have agreed on one."""
         refuse(f"the arithmetic of {self.tensor_class}")
 
     @property
@@ -119,6 +129,19 @@ def _shaped(buffer: Tensor, shape: Sequence[int]) -> Tensor:
     return buffer.as_strided(shape, [0] * len(shape))
 
 
+def _elements(tensor: Any, data: Tensor, *, transposed: bool) -> Tensor:
+    """A view of the bytes as FP8, in the operand's own rows and columns."""
+    matrix = data.view(len(data), math.prod(data.shape[1:])).T if transposed and data.dim() > 1 else as_matrix(data)
+    return matrix.view(element_type(tensor._fp8_dtype))
+
+
+def _chosen(held: dict[str, Held], rowwise: bool | None) -> Held:
+    orientation = "rowwise" if rowwise or (rowwise is None and "rowwise" in held) else "columnwise"
+    if orientation not in held:
+        raise RuntimeError(f"an FP8 operand is missing its {orientation} data")
+    return held[orientation]
+
+
 class PerTensor(Format):
     """Delayed and tensorwise scaling. Blackwell multiplies FP8 in any layout, so there it keeps no transpose."""
 
@@ -140,6 +163,59 @@ class PerTensor(Format):
     def data(self, tensor: Any) -> Tensor:
         data: Tensor | None = tensor._data
         return _shaped(tensor._transpose, _untransposed(tensor._transpose.shape)) if data is None else data
+
+    def _held(self, tensor: Any) -> dict[str, Tensor]:
+        held = {"rowwise": tensor._data, "columnwise": None if tensor._transpose_invalid else tensor._transpose}
+        return {
+            orientation: _elements(tensor, data, transposed=orientation == "columnwise")
+            for orientation, data in held.items()
+            if data is not None
+        }
+
+    def read(self, tensor: Any, rowwise: bool | None) -> Tensor:
+        any_layout = torch.cuda.get_device_capability() >= (10, 0)
+        values: Tensor = _chosen(self._held(tensor), None if any_layout else rowwise).float() * tensor._scale_inv
+        return values
+
+    def scale(self, quantizer: Any, amax: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def write(self, tensor: Any, quantizer: Any, amax: Tensor | None, values: Tensor) -> None:
+        scale = self.scale(quantizer, scaling.magnitudes(values).max() if amax is None else amax)
+        elements = scaling.cast(values, scale, element_type(tensor._fp8_dtype))
+        for out in self._held(tensor).values():
+            out.copy_(elements.reshape(out.shape))
+        tensor._scale_inv.copy_(scale.reciprocal().view(()))
+
+
+class Tensorwise(PerTensor):
+    def scale(self, quantizer: Any, amax: Tensor) -> Tensor:
+        refuse_unless(not getattr(quantizer, "use_existing_amax", False), "tensorwise scaling with use_existing_amax")
+        largest = torch.finfo(element_type(quantizer.dtype)).max
+        return scaling.scale_for(
+            amax, largest, power_of_two=quantizer.force_pow_2_scales, epsilon=quantizer.amax_epsilon
+        )
+
+
+class Delayed(PerTensor):
+    def scale(self, quantizer: Any, amax: Tensor) -> Tensor:
+        """The one that the history gave. This amax is noted for the next."""
+        if quantizer.amax.numel():
+            quantizer.amax.copy_(quantizer.amax.fmax(amax))
+        scale: Tensor = quantizer.scale
+        return scale
+
+
+class _Tiles(NamedTuple):
+    """Views of one orientation, in the operand's own rows and columns."""
+
+    elements: Tensor
+    inverse_scales: Tensor  # padded
+    tile: scaling.Tile
+
+
+def _is_compact(tensor: Any) -> bool:
+    return hasattr(tensor, "_data_format") and tensor._data_format.name == "COMPACT"
 
 
 class Blockwise(Format):
@@ -170,8 +246,32 @@ class Blockwise(Format):
         if rowwise is not None:
             return rowwise
         columnwise: Tensor = tensor._columnwise_data
-        is_compact = hasattr(tensor, "_data_format") and tensor._data_format.name == "COMPACT"
-        return columnwise if is_compact else _shaped(columnwise, _untransposed(columnwise.shape))
+        return columnwise if _is_compact(tensor) else _shaped(columnwise, _untransposed(columnwise.shape))
+
+    def _held(self, tensor: Any) -> dict[str, _Tiles]:
+        """Weights have square tiles. Otherwise a tile is one run along the axis that a GEMM sums over."""
+        square, compact = tensor._is_2D_scaled, _is_compact(tensor)
+        across = scaling.TILE if square else 1
+        held = {}
+        if tensor._rowwise_data is not None:
+            elements, scales = _elements(tensor, tensor._rowwise_data, transposed=False), tensor._rowwise_scale_inv
+            held["rowwise"] = _Tiles(elements, scales if square or compact else scales.T, (across, scaling.TILE))
+        if tensor._columnwise_data is not None:
+            elements = _elements(tensor, tensor._columnwise_data, transposed=not compact)
+            scales = tensor._columnwise_scale_inv
+            held["columnwise"] = _Tiles(elements, scales.T if square else scales, (scaling.TILE, across))
+        return held
+
+    def read(self, tensor: Any, rowwise: bool | None) -> Tensor:
+        elements, inverse_scales, tile = _chosen(self._held(tensor), rowwise)
+        return elements.float() * scaling.for_each_element(inverse_scales, tile, elements.shape)
+
+    def write(self, tensor: Any, quantizer: Any, amax: Tensor | None, values: Tensor) -> None:
+        settings = {"power_of_two": quantizer.force_pow_2_scales, "epsilon": quantizer.amax_epsilon}
+        for out, inverse_scales, tile in self._held(tensor).values():
+            elements, inverses = scaling.quantize_tiles(values.reshape(out.shape), tile, out.dtype, **settings)
+            out.copy_(elements)
+            inverse_scales[: inverses.shape[0], : inverses.shape[1]] = inverses
 
 
 class Nvfp4(Format):
@@ -204,7 +304,6 @@ class Nvfp4(Format):
 # MXFP8's scales are never swizzled for the GEMM, whatever the quantizer would prefer, and each tensor says so.
 
 BLOCK = 32
-_ELEMENTS = {"kFloat8E4M3": torch.float8_e4m3fn, "kFloat8E5M2": torch.float8_e5m2}
 
 
 def _round_up(size: int, multiple: int) -> int:
@@ -223,7 +322,7 @@ def _buffer_shapes(shape: Sequence[int], orientation: str) -> dict[str, Sequence
 
 
 def _check(quantizer: Any) -> None:
-    refuse_unless(quantizer.dtype.name in _ELEMENTS, f"MXFP8 with elements of {quantizer.dtype.name}")
+    element_type(quantizer.dtype)
     require_for_values(not getattr(quantizer, "with_2d_quantization", False), "MXFP8 with two-dimensional blocks")
 
 
@@ -233,7 +332,7 @@ def _blocks(tensor: Any, orientation: str) -> Blocks | None:
     if data is None:
         return None
     refuse_unless(not getattr(tensor, SWIZZLED, False), "MXFP8 scales that are swizzled for the GEMM")
-    data = as_matrix(data).view(_ELEMENTS[tensor._fp8_dtype.name])
+    data = _elements(tensor, data, transposed=False)
     rows, columns = data.shape
     scales = getattr(tensor, f"_{orientation}_scale_inv")
     padded = _buffer_shapes(data.shape, orientation)[f"{orientation}_scale_inv"]
@@ -272,8 +371,8 @@ class Mxfp8(Format):
         dequantize(blocks.data, blocks.scales, values)
         return values
 
-    def write(self, tensor: Any, values: Tensor) -> None:
+    def write(self, tensor: Any, quantizer: Any, amax: Tensor | None, values: Tensor) -> None:
         for orientation in ORIENTATIONS:
             blocks = _blocks(tensor, orientation)
-            if blocks is not None and values.numel():
+            if blocks is not None:
                 quantize_blocks(values.float().reshape(blocks.data.shape), blocks, ELEMENT_OF_DTYPE[blocks.data.dtype])

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from reftrain.emulator.device import MEMORY
 from reftrain.emulator.kernels.base import as_matrix, float_type, kernel
 from reftrain.emulator.kernels.quantization import Operand, is_quantized, operand, quantize, sum_rows
 from reftrain.emulator.refusal import refuse_unless
@@ -23,6 +24,9 @@ class _Product:
         if is_quantized(a) != is_quantized(b) or (not is_quantized(a) and a.dtype != b.dtype):
             raise RuntimeError("the operands of a GEMM must have the same type")
         a_shape, b_shape = self.a.data.shape, self.b.data.shape
+        summed = a_shape[-1] if transpose_a else math.prod(a_shape[:-1])
+        if is_quantized(a) and summed % 16 and b_shape.numel() and not MEMORY.tracing:
+            raise RuntimeError(f"an FP8 GEMM sums over {summed} elements, and the caller must pad to a multiple of 16")
         columns = math.prod(a_shape[:-1]) if transpose_a else a_shape[-1]
         self.shape = (b_shape[-1], columns) if transpose_b else (*b_shape[:-1], columns)
 

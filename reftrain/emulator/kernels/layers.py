@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from reftrain.emulator.kernels.base import Launch, as_matrix, float_type, kernel, require_for_values
-from reftrain.emulator.kernels.quantization import convert, create, operand
+from reftrain.emulator.kernels.quantization import Operand, create, operand, quantize_into
 from reftrain.emulator.refusal import refuse_unless
 
 # LayerNorm and RMSNorm, which is LayerNorm without a mean or a bias. `sm_margin` changes only the speed.
@@ -22,7 +22,7 @@ def _standardized(x: Tensor, mean: Tensor | None, inverse_deviation: Tensor) -> 
 
 @kernel
 def _normalize(
-    x: Tensor, weight: Tensor, bias: Any, eps: float, offset: int, out: Tensor, mean: Any, inverse_deviation: Tensor
+    x: Tensor, weight: Tensor, bias: Any, eps: float, offset: int, out: Operand, mean: Any, inverse_deviation: Tensor
 ) -> None:
     values = as_matrix(x).double()
     if mean is not None:
@@ -30,7 +30,8 @@ def _normalize(
         values = values - mean[:, None]
     inverse_deviation.copy_((values.square().mean(1) + eps).rsqrt())
     result = _standardized(x, mean, inverse_deviation) * (weight.float() + offset)
-    as_matrix(out).copy_(result if bias is None else result + bias)
+    if result.numel():
+        out.write(result if bias is None else result + bias)
 
 
 @kernel
@@ -66,9 +67,9 @@ def _norm(
     # As on a GPU, the result is rounded into a tensor of its own and then quantized, unless its scale is known already.
     in_one_kernel = quantizer is None or fused_with_quantizer or type(quantizer).__name__ == "Float8Quantizer"
     rounded = out if in_one_kernel else x.new_empty(x.shape, dtype=dtype)
-    _normalize(x, weight, bias, eps, offset, rounded, mean, inverse_deviation)
+    _normalize(x, weight, bias, eps, offset, operand(rounded, quantizer), mean, inverse_deviation)
     if rounded is not out:
-        convert(operand(rounded), operand(out))
+        quantize_into(rounded, quantizer, out)
     return [out, mean, inverse_deviation]
 
 

@@ -14,8 +14,7 @@ _ACTIVATIONS = ("gelu", "qgelu", "relu", "srelu", "silu")
 _GATED_ACTIVATIONS = ("geglu", "qgeglu", "reglu", "sreglu", "swiglu", "clamped_swiglu")
 # These only write into tensors that Python made.
 _IN_PLACE = """
-    compute_amax fused_amax_and_scale_update_after_reduction fp8_block_scaling_compute_partial_amax
-    fp8_block_scaling_partial_cast multi_tensor_compute_scale_and_scale_inv multi_tensor_compute_scale_inv_e8m0
+    multi_tensor_compute_scale_inv_e8m0
     mxfp8_scaling_compute_partial_amax mxfp8_scaling_partial_cast multi_tensor_adam_fp8 multi_tensor_adam_capturable
     multi_tensor_adam_capturable_master multi_tensor_sgd nvfp4_compute_global_scale nvfp4_2d_scale_transpose
     nvfp4_2d_multi_tensor_transpose nvfp4_multi_tensor_2d_partial_cast nvfp4_multi_tensor_compute_partial_amax
@@ -43,20 +42,8 @@ def _activation_gradient(gradient: Tensor, input: Tensor, quantizer: Any, *setti
     return _activation(input, quantizer)
 
 
-def fp8_transpose(input: Tensor, dtype: Any, out: Tensor | None = None) -> Tensor:
-    return input.new_empty((input.shape[-1], *input.shape[:-1])) if out is None else out
-
-
 def nvfp4_data_transpose(input: Tensor, out: Tensor | None = None) -> Tensor:
     return input.new_empty((2 * input.shape[1], input.shape[0] // 2)) if out is None else out
-
-
-def swap_first_dims(tensor: Tensor, out: Tensor | None = None) -> Tensor:
-    return tensor.new_empty((tensor.shape[1], tensor.shape[0], *tensor.shape[2:])) if out is None else out
-
-
-def multi_tensor_quantize(tensors: Sequence[Tensor], quantizers: Sequence[Any]) -> list[Any]:
-    return [_activation(tensor, quantizer) for tensor, quantizer in zip(tensors, quantizers, strict=True)]
 
 
 def rmsnorm_bwd_add(dz: Tensor, x: Tensor, add: Tensor, rsigma: Tensor, gamma: Tensor, *settings: object) -> list[Any]:
@@ -75,10 +62,7 @@ def fa_prepare_bwd(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 _NAMED_AS_THEY_ARE = (
-    fp8_transpose,
     nvfp4_data_transpose,
-    swap_first_dims,
-    multi_tensor_quantize,
     rmsnorm_bwd_add,
     fa_prepare_fwd,
     fa_prepare_bwd,

@@ -5,18 +5,20 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from reftrain.emulator.device import is_wrapper
+from reftrain.emulator.device import MEMORY, is_wrapper
 from reftrain.emulator.kernels.base import as_matrix, float_type, kernel, require_for_values
-from reftrain.emulator.kernels.formats import Blockwise, Format, Mxfp8, Nvfp4, PerTensor
+from reftrain.emulator.kernels.formats import Blockwise, Delayed, Format, Mxfp8, Nvfp4, Tensorwise
+from reftrain.emulator.kernels.recipes import compute_amax
 from reftrain.emulator.refusal import refuse_unless
 
 # By the class of the quantizer.
 FORMATS: dict[str, Format] = {
     "MXFP8Quantizer": Mxfp8(),
-    "Float8Quantizer": PerTensor(),
-    "Float8CurrentScalingQuantizer": PerTensor(),
+    "Float8Quantizer": Delayed(),
+    "Float8CurrentScalingQuantizer": Tensorwise(),
     "Float8BlockQuantizer": Blockwise(),
     "NVFP4Quantizer": Nvfp4(),
 }
@@ -25,7 +27,7 @@ FORMATS: dict[str, Format] = {
 def format_of_quantizer(quantizer: Any) -> Format:
     name = type(quantizer).__name__
     refuse_unless(name in FORMATS, f"the recipe of {name}")
-    require_for_values(isinstance(FORMATS[name], Mxfp8), f"the recipe of {name}")
+    require_for_values(not isinstance(FORMATS[name], Nvfp4), f"the recipe of {name}")
     return FORMATS[name]
 
 
@@ -62,10 +64,12 @@ class Operand(NamedTuple):
     write: Callable[[Tensor], None]
 
 
-def operand(tensor: Any) -> Operand:
+def operand(tensor: Any, quantizer: Any = None, amax: Tensor | None = None) -> Operand:
+    """To be written, a quantized tensor needs its quantizer."""
     form = _format_of(tensor)
     if form:
-        return Operand(form.data(tensor), partial(form.read, tensor), partial(form.write, tensor))
+        writer = form if quantizer is None else format_of_quantizer(quantizer)
+        return Operand(form.data(tensor), partial(form.read, tensor), partial(writer.write, tensor, quantizer, amax))
     refuse_unless(tensor.is_floating_point() and tensor.itemsize > 1, f"a kernel on a plain tensor of {tensor.dtype}")
     return Operand(tensor, partial(_read_plain, tensor), partial(_write_plain, tensor))
 
@@ -80,17 +84,20 @@ def _write_plain(tensor: Tensor, values: Tensor) -> None:
 
 
 @kernel
-def convert(source: Operand, destination: Operand) -> None:
-    destination.write(source.read(None))
-
-
-# An input is quantized as it is: fp32 is not rounded to bf16 first.
-
-
-@kernel
-def _quantize(source: Operand, out: Operand, skip: Tensor | None) -> None:
-    if skip is None or skip.item() != 1:
+def _convert(source: Operand, out: Operand, skip: Tensor | None = None) -> None:
+    if source.data.numel() and (skip is None or skip.item() != 1):
         out.write(source.read(None))
+
+
+def quantize_into(tensor: Tensor, quantizer: Any, output: Any, skip: Tensor | None = None) -> None:
+    """An input is quantized as it is: fp32 is not rounded to bf16 first."""
+    amax = None
+    # The parts of a tensor that is to be gathered must have one scale.
+    if getattr(quantizer, "with_amax_reduction", False) and tensor.numel() and not MEMORY.tracing:
+        amax = tensor.new_empty(1, dtype=torch.float32)
+        compute_amax(tensor, amax)
+        dist.all_reduce(amax, dist.ReduceOp.MAX, quantizer._canonicalized_amax_reduction_group())
+    _convert(operand(tensor), operand(output, quantizer, amax), skip)
 
 
 @kernel
@@ -105,17 +112,17 @@ def quantize(tensor: Tensor, quantizer: Any, output: Any = None, noop: Tensor | 
         output = create(quantizer, tensor.shape, tensor.dtype, tensor.device)
     elif quantizer is not None:
         format_of_quantizer(quantizer).prepare(quantizer, output)
-    destination = operand(output)
-    if (destination.data.numel(), destination.data.shape[-1]) != (tensor.numel(), tensor.shape[-1]):
-        raise RuntimeError(f"cannot quantize {tuple(tensor.shape)} into {tuple(destination.data.shape)}")
-    _quantize(operand(tensor), destination, noop)
+    shape = operand(output).data.shape
+    if (shape.numel(), shape[-1]) != (tensor.numel(), tensor.shape[-1]):
+        raise RuntimeError(f"cannot quantize {tuple(tensor.shape)} into {tuple(shape)}")
+    quantize_into(tensor, quantizer, output, noop)
     return output
 
 
 def dequantize(input: Any, otype: Any) -> Tensor:
     source = operand(input)
     out = source.data.new_empty(source.data.shape, dtype=float_type(otype))
-    convert(source, operand(out))
+    _convert(source, operand(out))
     return out
 
 
@@ -124,7 +131,11 @@ def split_quantize(
 ) -> list[Any]:
     """The real one may cut the parts from one allocation, which differs only by their alignment."""
     parts = tensor.detach().contiguous()[: sum(split_sections)].split(list(split_sections))
-    return [quantize(part, quantizer) for part, quantizer in zip(parts, quantizer_list, strict=True)]
+    return multi_tensor_quantize(parts, quantizer_list)
+
+
+def multi_tensor_quantize(tensor_list: Sequence[Tensor], quantizer_list: Sequence[Any]) -> list[Any]:
+    return [quantize(tensor, quantizer) for tensor, quantizer in zip(tensor_list, quantizer_list, strict=True)]
 
 
 def bgrad_quantize(input: Tensor, quantizer: Any) -> list[Any]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from reftrain.subjects.megatron.rank.adapter import RECIPES, blocks_of, is_quantized
+from reftrain.subjects.megatron.rank.adapter import blocks_of, is_quantized, recipe_named
 from reftrain.subjects.megatron.rank.hooks import Listener, Model, Result
 
 Named = Iterator[tuple[str, torch.Tensor]]
@@ -26,7 +26,7 @@ def stored_parts(name: str, tensor: Any, recipe: str | None = None) -> Named:
         yield name, tensor
     elif hasattr(tensor, "_rowwise_data") and recipe:
         for way in ("rowwise", "columnwise"):
-            blocks = blocks_of(tensor, way, tuple(tensor.shape), RECIPES[recipe])
+            blocks = blocks_of(tensor, way, tuple(tensor.shape), recipe_named(recipe))
             if blocks:
                 yield from ((f"{name}, {way}", blocks.data), (f"{name}, {way} scales", blocks.scales))
     else:

@@ -2,6 +2,8 @@ import linecache
 import re
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations, product
 from types import SimpleNamespace
 
@@ -9,7 +11,7 @@ import pytest
 import torch
 
 from reftrain.probe import digest
-from reftrain.probe.adapter import MXFP8, WeightFormat
+from reftrain.probe.adapter import MXFP8, PerTensor, WeightFormat
 from reftrain.probe.meter import LiveBytesMeter, replay
 from reftrain.probe.recorder import PhaseMemory
 from reftrain.probe.weights import WeightWatch
@@ -163,6 +165,54 @@ def test_a_weight_is_held_to_masters_that_ranks_cut_inside_a_block(change, stale
     watch.saw_quantized("w", 0, vars(weights), recipe)
     assert list(seen.stale) == ["w, columnwise"] * stale
     assert seen.reencoded == ["w, columnwise"] * reencoded
+
+
+def stale_with_one_scale(masters, recipe, scale_of_each_half, scale_that_is_read):
+    """Two ranks each cast their own masters, which meet inside a row, and both read the result."""
+    barrier, board, cut = threading.Barrier(2, timeout=10), {}, 40 * 32 + 7
+    whole = digest.Shard("w", tuple(masters.shape), 0, masters.flatten())
+    shards = [whole.between(0, cut), whole.between(cut, masters.numel())]
+    scaled = torch.cat([one.values.bfloat16().float() * s for one, s in zip(shards, scale_of_each_half, strict=True)])
+    data = scaled.clamp(-448, 448).to(torch.float8_e4m3fn).view(masters.shape)
+
+    def run(rank):
+        def exchange(value):
+            barrier.wait()
+            board[rank] = value
+            barrier.wait()
+            return [board[0], board[1]]
+
+        form = WeightFormat(torch.bfloat16, per_tensor=recipe)
+        adapter = SimpleNamespace(
+            exchange=exchange, masters=lambda: [shards[rank]], replicated=list, format_of=lambda name: form
+        )
+        watch, seen = WeightWatch(adapter, SimpleNamespace(aside=lambda work: work())), PhaseAudit()
+        watch.expect(seen)
+        watch.saw_scaled("w", "rowwise", data, scale_that_is_read.reciprocal().view(1))
+        watch.settle()
+        return bool(seen.stale)
+
+    with ThreadPoolExecutor(2) as ranks:
+        return list(ranks.map(run, range(2)))
+
+
+@pytest.mark.parametrize("delayed", [False, True])
+def test_a_weight_with_one_scale_is_held_to_every_ranks_masters(delayed):
+    masters = torch.randn(96, 32, generator=torch.Generator().manual_seed(0))
+    masters[-1, -1] = 7.3
+    right, first_ranks = (torch.tensor(448.0) / part.bfloat16().float().abs().max() for part in (masters, masters[:40]))
+    recipe = PerTensor(delayed)
+    assert stale_with_one_scale(masters, recipe, (right, right), right) == [False, False]
+    # The ranks did not agree on an amax, or the bytes are new and the scale is old.
+    assert stale_with_one_scale(masters, recipe, (first_ranks, right), right) == [True, True]
+    assert stale_with_one_scale(masters, recipe, (right, right), right * 1.001) == [True, True]
+    # Only a delayed scale may come from other values.
+    assert stale_with_one_scale(masters, recipe, (first_ranks,) * 2, first_ranks) == [not delayed] * 2
+
+
+def test_a_delayed_scale_is_found_from_its_inverse():
+    for scale in torch.rand(300, 1, generator=torch.Generator().manual_seed(0)) * 5000:
+        assert scale in PerTensor(delayed=True).scales(0.0, scale.reciprocal())
 
 
 def test_a_weight_that_changes_between_two_reads_of_a_phase_is_stale():

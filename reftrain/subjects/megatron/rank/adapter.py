@@ -21,15 +21,14 @@ from torch import Tensor, nn
 
 from reftrain.config.spec import BLOCK
 from reftrain.config.terms import Owner
-from reftrain.probe.adapter import MXFP8, Recipe, WeightFormat
+from reftrain.probe.adapter import MXFP8, Blockwise, PerTensor, Recipe, WeightFormat
 from reftrain.probe.digest import Rows, Shard
 from reftrain.record.model import Part
 from reftrain.subjects.megatron.rank.hooks import Model
 from reftrain.trainer.kernels.base import Backend
-from reftrain.trainer.mxfp8 import E4M3, Blocks, Quantized
+from reftrain.trainer.mxfp8 import E4M3, Blocks
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
-_TILE = 128
 _PARTS = ("_data", "_rowwise_data", "_rowwise_scale_inv", "_columnwise_data", "_columnwise_scale_inv", "_transpose")
 
 
@@ -86,27 +85,17 @@ def _part(name: str) -> str:
     return f" ({', '.join(parts)})" if parts else ""
 
 
-class Blockwise:
-    """One fp32 scale, a power of two, for each tile of 128 x 128. Scales are given row by row, as MXFP8's are."""
-
-    band = _TILE
-
-    def quantize(self, values: Tensor) -> Quantized:
-        rows, columns = values.shape
-        padded = torch.nn.functional.pad(values.float(), (0, -columns % _TILE, 0, -rows % _TILE))
-        largest = padded.unflatten(0, (-1, _TILE)).unflatten(2, (-1, _TILE)).abs().amax((1, 3))
-        exponent_bits = (E4M3.largest / largest).view(torch.int32) & 0x7F800000
-        scales = 1 / exponent_bits.view(torch.float32).masked_fill(largest == 0, 1.0)
-        scales = scales.repeat_interleave(_TILE, 0)[:rows]
-        data = (values.float() / scales.repeat_interleave(_TILE, 1)[:, :columns]).to(E4M3.dtype)
-        return Quantized(Blocks(data, scales), Blocks(data, scales))
-
-    def dequantize(self, blocks: Blocks) -> Tensor:
-        return blocks.data.float() * blocks.scales.repeat_interleave(_TILE, 1)[:, : blocks.data.shape[1]]
-
-
-# The scales of the other recipes depend on a whole tensor, or on its history.
-RECIPES: dict[str, Recipe] = {"mxfp8": MXFP8(Backend()), "blockwise": Blockwise()}
+def recipe_named(name: str | None) -> Recipe | PerTensor | None:
+    """Transformer Engine takes the kind of scale from the environment."""
+    recipes: dict[str | None, Recipe | PerTensor] = {
+        "mxfp8": MXFP8(Backend()),
+        "blockwise": Blockwise(power_of_two=os.environ.get("NVTE_FP8_BLOCK_SCALING_FP32_SCALES") != "1"),
+        "tensorwise": PerTensor(
+            delayed=False, power_of_two=os.environ.get("NVTE_FP8_CURRENT_SCALING_POWER_2_SCALES") == "1"
+        ),
+        "delayed": PerTensor(delayed=True),
+    }
+    return recipes.get(name)
 
 
 def is_quantized(tensor: object) -> bool:
@@ -127,12 +116,20 @@ def blocks_of(quantized: Any, way: str, shape: tuple[int, int], recipe: Recipe) 
     if isinstance(recipe, Blockwise):
         if way == "columnwise":
             data, scales = data.T, scales.T
-        scales = scales[:, : -(-columns // _TILE)].repeat_interleave(_TILE, 0)[:rows]
+        scales = scales[:, : -(-columns // recipe.band)].repeat_interleave(recipe.band, 0)[:rows]
     else:
         if getattr(quantized, "_with_gemm_swizzled_scales", False):
             raise NotImplementedError("its scales are swizzled for the GEMM")
         scales = scales[:rows, : columns // BLOCK] if way == "rowwise" else scales[: rows // BLOCK, :columns]
     return Blocks(data.reshape(shape).contiguous().view(E4M3.dtype), scales.contiguous())
+
+
+def elements_of(quantized: Any, way: str, shape: tuple[int, int]) -> Tensor | None:
+    """As `blocks_of`, for a tensor with one scale. No GEMM reads a transpose that is marked as out of date."""
+    data: Tensor | None = quantized._data
+    if way == "columnwise":
+        data = None if quantized._transpose is None or quantized._transpose_invalid else quantized._transpose.T
+    return None if data is None else data.reshape(shape).contiguous().view(E4M3.dtype)
 
 
 def as_matrix(tensor: Tensor) -> tuple[int, int]:
@@ -143,7 +140,7 @@ def as_matrix(tensor: Tensor) -> tuple[int, int]:
 class MegatronAdapter:
     """It knows nothing of the model until `found` is called."""
 
-    def __init__(self, folder: Path, iteration: int, recipe: Recipe | None) -> None:
+    def __init__(self, folder: Path, iteration: int, recipe: Recipe | PerTensor | None) -> None:
         self.iteration, self.recipe = iteration, recipe
         self.absent: dict[Part, str] = {}
         self.chunks: list[Any] = []
@@ -245,7 +242,10 @@ class MegatronAdapter:
         if named is None:
             return None
         is_gemm_weight = hasattr(named.module, "_fp8_workspaces") and named.attribute.startswith("weight")
-        return WeightFormat(named.tensor.dtype, self.recipe if is_gemm_weight and named.tensor.dim() == 2 else None)
+        recipe = self.recipe if is_gemm_weight and named.tensor.dim() == 2 else None
+        if isinstance(recipe, PerTensor):
+            return WeightFormat(named.tensor.dtype, per_tensor=recipe)
+        return WeightFormat(named.tensor.dtype, recipe)
 
     def held(self) -> dict[Owner, list[Tensor]]:
         found: list[tuple[Owner, Any]] = []

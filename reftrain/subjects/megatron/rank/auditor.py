@@ -12,7 +12,14 @@ from torch import Tensor, nn
 
 from reftrain.probe.recorder import Probe
 from reftrain.record.model import Collective, PhaseAudit
-from reftrain.subjects.megatron.rank.adapter import MegatronAdapter, Named, as_matrix, blocks_of, is_quantized
+from reftrain.subjects.megatron.rank.adapter import (
+    MegatronAdapter,
+    Named,
+    as_matrix,
+    blocks_of,
+    elements_of,
+    is_quantized,
+)
 
 if TYPE_CHECKING:
     from reftrain.emulator.nccl import Flight
@@ -96,18 +103,22 @@ class Auditor:
             if way == "rowwise":
                 watch.saw_values(named.name, 0, named.tensor.detach().view(shape))
             return
-        if form is None or form.recipe is None:
-            watch.count_read(named.name, quantized=True)
-            return
         # Without gather, the GEMM reads the layer's cached copy of the weight, or one that is made on the spot.
         cached = getattr(named.module, "_fp8_workspaces", {}).get(named.attribute)
-        source = named.tensor if is_quantized(named.tensor) else cached
-        if source is None:
-            blocks = getattr(form.recipe.quantize(named.tensor.detach()), way)
-        else:
-            blocks = blocks_of(source, way, shape, form.recipe)
-        if blocks:
-            watch.saw_quantized(named.name, 0, {way: blocks}, form.recipe)
+        source: Any = named.tensor if is_quantized(named.tensor) else cached
+        if form and form.recipe:
+            if source is None:
+                blocks = getattr(form.recipe.quantize(named.tensor.detach()), way)
+            else:
+                blocks = blocks_of(source, way, shape, form.recipe)
+            if blocks:
+                watch.saw_quantized(named.name, 0, {way: blocks}, form.recipe)
+        elif not (form and form.per_tensor):
+            watch.count_read(named.name, quantized=True)
+        elif source is None:
+            watch.saw_scaled(named.name, way, *form.per_tensor.quantize(named.tensor.detach()))
+        elif (elements := elements_of(source, way, shape)) is not None:
+            watch.saw_scaled(named.name, way, elements, source._scale_inv)
 
     def _after_microbatch(self, chunk: nn.Module, arguments: Any, options: dict[str, Any], output: object) -> None:
         """A step's first backward pass comes next. With buffer reuse, gradients need not be clean any sooner."""

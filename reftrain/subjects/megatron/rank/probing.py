@@ -15,7 +15,7 @@ from reftrain.config.terms import Evaluation, PhaseName, Step
 from reftrain.probe.recorder import PhaseMemory, Probe, environment_of, meter_for
 from reftrain.record.model import PROBED_PARTS, Part
 from reftrain.record.stored import write_record
-from reftrain.subjects.megatron.rank.adapter import RECIPES, MegatronAdapter
+from reftrain.subjects.megatron.rank.adapter import MegatronAdapter, recipe_named
 from reftrain.subjects.megatron.rank.auditor import Auditor
 from reftrain.subjects.megatron.rank.hooks import FUNCTIONS, TRAINING, Listener, Model, Result
 from reftrain.subjects.megatron.rank.main import PROBED, ProbeSettings, import_megatron
@@ -34,9 +34,9 @@ _WORKSPACE_MODULES = ("transformer_engine.pytorch.module.base", "transformer_eng
 _WORKSPACE_BYTES = 1024
 
 
-def prepare_emulation() -> None:
+def prepare_emulation(gpu: str) -> None:
     """In the fork server."""
-    emulator.install()
+    emulator.install(gpu)
     import_megatron()
     # cuBLAS's workspaces take 160 MiB whatever the model's size, which would bury a tiny model's load under its steps.
     for module in map(import_module, _WORKSPACE_MODULES):
@@ -48,8 +48,8 @@ class Probing(Listener):
     def __init__(self, folder: Path, settings: ProbeSettings) -> None:
         super().__init__(folder)
         self._settings = settings
-        self._adapter = MegatronAdapter(folder, settings.first_step, RECIPES.get(settings.recipe or ""))
-        if settings.recipe and settings.recipe not in RECIPES:
+        self._adapter = MegatronAdapter(folder, settings.first_step, recipe_named(settings.recipe))
+        if settings.recipe and not self._adapter.recipe:
             self._adapter.absent["reads"] = f"the probe cannot repeat the quantization of {settings.recipe} scaling"
         self._oracle: Oracle | None = None
         self._update: UpdateOracle | None = None

@@ -37,8 +37,9 @@ class Ranks:
         settings: Settings,
         hints: Sequence[str],
         *,
-        emulated: bool,
+        emulated_gpu: str | None,
     ) -> None:
+        self._emulated_gpu, emulated = emulated_gpu, emulated_gpu is not None
         self._root, self._folders, self._settings, self._emulated = root, folders, settings, emulated
         self._exported = {**exported, "CUDA_DEVICE_MAX_CONNECTIONS": "1"} if emulated else exported
         self._hints, self._launcher = hints, split_words(settings.launcher or "", "launcher")
@@ -69,7 +70,7 @@ class Ranks:
 
     @cached_property
     def _emulation(self) -> Emulation:
-        preparation = InRank("reftrain.subjects.megatron.rank.probing:prepare_emulation")
+        preparation = InRank("reftrain.subjects.megatron.rank.probing:prepare_emulation", (self._emulated_gpu,))
         return Emulation(self._root, self._folders, self._exported, [preparation])
 
     def _starter(self, command: Command, ranks: int, folder: Path, logs: Path) -> tuple[Start, dict[str, str]]:

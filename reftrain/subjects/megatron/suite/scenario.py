@@ -1,7 +1,7 @@
 """From a Megatron and a launch script to the job of each case."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +10,7 @@ from reftrain.checks.cases import Case
 from reftrain.config.arms import GATHER, OVERLAP
 from reftrain.config.catalog import Tag
 from reftrain.config.flags import Flags, group, without
+from reftrain.errors import RunError
 from reftrain.subjects.megatron.job.job import Job
 from reftrain.subjects.megatron.job.launch import read_launch, split_arguments
 from reftrain.subjects.megatron.job.shrink import Shrunk, shrink
@@ -31,6 +32,16 @@ _LONGEST = {"samples": 100_000, "iters": 100}
 # The control's first weights are one rounding of bf16 larger, which sets off FP8's noise and changes little else.
 _CONTROL_FACTOR = 1 + 2**-8
 _FP8_FLAGS = ("fp8-format", "fp8-recipe", "moe-router-padding-for-fp8")
+EMULATED_GPUS = {"mxfp8": "gb200", "blockwise": "h100", "tensorwise": "h100", "delayed": "h100"}
+# The suite leaves such flags out too, but they turn on nothing that it could have tested.
+_NOT_FEATURES = Tag.FILES | Tag.MONITORING | Tag.DATA | Tag.REAL_DATA | Tag.TUNING | Tag.IMPLIED
+_SAID_OTHERWISE = ("lr-warmup-fraction", "pretrained-checkpoint", "cp-comm-type")
+_LIBRARIES = {
+    Tag.DEEPEP: "DeepEP or HybridEP",
+    Tag.USER_BUFFERS: "user buffers",
+    Tag.CUDA_GRAPHS: "CUDA graphs",
+}
+_LIBRARY_OF_VALUE = {"flex": _LIBRARIES[Tag.DEEPEP], "flash": "flash-attn"}
 
 
 @dataclass(frozen=True)
@@ -67,39 +78,82 @@ class Scenario:
             added.append("--no-gradient-accumulation-fusion")
         return job.with_flags(added, own)
 
-    def _is_on_the_command_line(self, name: str) -> bool:
-        return any(flag.name == name for flag in group(self._given.overrides, {})) and self._given.flags.has(name)
+    @property
+    def _given_ranks(self) -> int:
+        job = self._given
+        return job.flags.get("ranks") or job.launch.ranks() or job.launch.count("nnodes") or 1
 
     @cached_property
     def _shrunk(self) -> Shrunk:
-        job = self._given
-        ranks = job.flags.get("ranks") or job.launch.ranks() or job.launch.count("nnodes") or 1
         if self.is_built_in or not self.hardware.emulated:
-            return Shrunk([], ranks, [])
-        return shrink(job.launch.flags, ranks, job.overrides)
+            return Shrunk([], self._given_ranks, [])
+        return shrink(self._given.launch.flags, self._given_ranks, self._given.overrides)
 
-    def _recipe(self) -> str:
-        """Hopper has no MXFP8, and the emulator nothing else. On real GPUs the user's own flags have the last word."""
-        if self.hardware.emulated:
-            return "mxfp8"
-        capability = self.hardware.capability
-        recipe = str(self._given.flags.get("fp8-recipe", "mxfp8" if (capability or 0) >= 10 else "blockwise"))
-        cannot_run = recipe == "mxfp8" and (capability or 10) < 10
-        return "blockwise" if cannot_run and not self._is_on_the_command_line("fp8-recipe") else recipe
+    @property
+    def _asked_recipe(self) -> str | None:
+        """None if the user leaves it to the hardware. The recipe in our own script is not the user's."""
+        given = self._given
+        if given.flags.has("fp4-format"):
+            return "nvfp4"
+        overridden = any(flag.name == "fp8-recipe" for flag in group(given.overrides, {}))
+        if not self.script and not overridden and given.flags.has("fp8-recipe"):
+            return None
+        return given.recipe or given.flags.get("fp8-recipe")
+
+    @cached_property
+    def recipe(self) -> str:
+        """A recipe that the user asked for is never replaced: another one gathers with other code."""
+        emulated, capability = self.hardware.emulated, self.hardware.capability
+        recipe = self._asked_recipe or ("mxfp8" if emulated or (capability or 0) >= 10 else "blockwise")
+        if recipe in ("nvfp4", "custom"):
+            raise RunError(f"the job's recipe is {recipe}, and the suite tests only {', '.join(EMULATED_GPUS)}")
+        if recipe == "mxfp8" and not emulated and (capability or 10) < 10:
+            raise RunError(
+                "the job's recipe is mxfp8, which these GPUs cannot run. `-m cpu` emulates it, "
+                "and --fp8-recipe blockwise among the flags tests that recipe in its place"
+            )
+        return recipe
+
+    @property
+    def emulated_gpu(self) -> str:
+        """Megatron itself refuses a recipe that does not exist."""
+        return EMULATED_GPUS.get(self.recipe, "h100")
 
     @cached_property
     def job(self) -> Job:
         """The user's, fitted to the hardware and in FP8. Each case's job is derived from it."""
-        fp8 = ["--bf16", "--fp8-format", self._given.flags.get("fp8-format", "e4m3"), "--fp8-recipe", self._recipe()]
+        fp8 = ["--bf16", "--fp8-format", self._given.flags.get("fp8-format", "e4m3"), "--fp8-recipe", self.recipe]
         return self._given.with_flags(self._shrunk.flags, ["--ranks", str(self._shrunk.ranks)], fp8)
 
     @property
     def changes(self) -> list[str]:
         """How the job that runs differs from the user's."""
-        recipe = self.job.recipe
-        asked = self._given.flags.get("fp8-recipe", recipe)
-        swapped = [f"The FP8 recipe is {recipe}, not {asked}."] if asked != recipe and self.script else []
-        return [*self._shrunk.changes, *swapped]
+        return self._shrunk.changes
+
+    @property
+    def precision(self) -> str:
+        """In a sentence."""
+        if self._given.recipe:
+            return f"The FP8 recipe is {self.recipe}."
+        whose = "" if self._asked_recipe else "the hardware's recipe, "
+        return f"The job has no FP8, so the suite adds {whose}{self.recipe}."
+
+    def untested(self, cases: Iterable[Case]) -> list[str]:
+        """What the user asked for, and none of these cases runs."""
+        given = self._given.with_flags(["--ranks", str(self._given_ranks)])
+        flags, own = given.flags, self.job.flags
+        run = {name for case in cases for name in self.job_of(case).flags.names()}
+        gone = [name for name in flags.names() if name not in {*run, *flags.tagged(_NOT_FEATURES), *_SAID_OTHERWISE}]
+        swapped = [name for name in flags.tagged(Tag.KERNELS) if own.get(name, flags.get(name)) != flags.get(name)]
+        libraries = {name: title for tag, title in _LIBRARIES.items() for name in flags.tagged(tag)}
+        found = [_LIBRARY_OF_VALUE.get(flags.get(name), " ".join(flags.words_of(name))) for name in swapped]
+        found += [libraries.get(name, f"--{name}") for name in gone]
+        found += [what for what, count in _shardings(self.job).items() if count <= 1 < _shardings(given)[what]]
+        if not flags.has("bf16"):
+            found.append("training without --bf16")
+        if given.gathers and not all(flags.has(flag.removeprefix("--")) for flag in given.gather_flags):
+            found.append("MXFP8 gather without buffer reuse")
+        return list(dict.fromkeys(found))
 
     @property
     def needs_a_corpus(self) -> bool:
@@ -118,6 +172,16 @@ class Scenario:
             case.arm.flags,
             case.more_flags,
         )
+
+
+def _shardings(job: Job) -> dict[str, int]:
+    """Fewer ranks may leave only one of each."""
+    holders_of_experts = job.size("expert-model") * job.size("expert-tensor") * job.stages
+    return {
+        "data parallelism": job.replicas,
+        "replicas of the experts": job.ranks // holders_of_experts if job.flags.has("num-experts") else 0,
+        "several optimizer instances": job.flags.value("num-distributed-optimizer-instances"),
+    }
 
 
 def _nudged(flags: Flags) -> list[str]:

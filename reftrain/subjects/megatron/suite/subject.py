@@ -4,7 +4,7 @@ import shlex
 import shutil
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from reftrain.config.resolve import resolve, trainer_flags
 from reftrain.config.spec import Spec
 from reftrain.errors import InputError, say
 from reftrain.record.model import PROBED_PARTS, Record
+from reftrain.record.scope import Scope
 from reftrain.record.stored import read_record, write_record
 from reftrain.runner.leases import visible_gpus
 from reftrain.runner.runs import Runs
@@ -43,6 +44,7 @@ from reftrain.trainer.checkpoint.folders import iteration_folder
 
 STOCK = Path(__file__).parents[1] / "releases/stock.toml"
 _PROBING = "reftrain.subjects.megatron.rank.probing:Probing"
+_EQUIVALENTS_RUNS = "Equivalent compares layouts in fp32 or bf16, and in the recipe only where the bits must be equal."
 
 
 def _hardware(tier: Tier) -> Hardware:
@@ -90,7 +92,8 @@ class Megatron(Subject):
         name = ["megatron", release, *(["load-fix"] if settings.load_fix else []), *([script.stem] if script else [])]
         self.scenario_name = scenario_name("-".join(name), custom)
         newer = newer_than_known(self.source.version, self.engine.version if self.engine else None)
-        self._ranks = Ranks(root, folders, self.job.environment, settings, newer, emulated=self._emulated)
+        gpu = self.scenario.emulated_gpu if self._emulated else None
+        self._ranks = Ranks(root, folders, self.job.environment, settings, newer, emulated_gpu=gpu)
         self.comparisons = MegatronComparisons(
             root / "equivalent", self.scenario, self._ranks, thorough=settings.thorough, against=bool(settings.against)
         )
@@ -111,6 +114,15 @@ class Megatron(Subject):
         release = release_of(self.source.version)
         can_save_asynchronously = self._emulated or not release.resiliency or find_spec("nvidia_resiliency_ext")
         return [*UNFUSED, *release.portable_checkpoints, *(ASYNCHRONOUS if can_save_asynchronously else ())]
+
+    @cached_property
+    def _scope(self) -> Scope:
+        return Scope([self.scenario.precision], self.scenario.changes, self.scenario.untested(self.cases.values()))
+
+    def scope_of(self, check: Check | None) -> Scope:
+        if check and check.kind == "Equivalent":
+            return self._scope + Scope([_EQUIVALENTS_RUNS])
+        return self._scope
 
     def known_failure(self, check: Check) -> KnownFailure | None:
         return self._known_failures.get(str(check))

@@ -3,8 +3,11 @@
 import json
 import re
 
+import pytest
+
 from reftrain.cli import main
 from reftrain.subjects.choice import read_run
+from tests.helpers import DATA
 
 SUITE = ["--pyargs", "reftrain.conformance", "-m", "cpu", "--reftrain-report=out"]
 # These could be skipped, or excused, without changing the exit status.
@@ -47,3 +50,32 @@ def test_stock_fails_only_what_is_known_and_every_report_says_emulated(run_pytes
     assert main(["baselines", "update", *stored, "--known-failures", "stock"]) == 0
     assert main(["baselines", "diff", *stored]) == 0
     assert "megatron-0.21.resume-on.json: same" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("option", "recipe", "last_words"),
+    [
+        (f"--reftrain-launch={DATA / 'cases/gpt-delayed.sh'}", "delayed", "2 passed"),
+        ("--reftrain-flags=--fp8-recipe tensorwise", "tensorwise", "2 passed"),
+        (
+            "--reftrain-flags=--fp8-recipe blockwise --moe-token-dispatcher-type flex",
+            "blockwise",
+            "2 passed. Not tested: DeepEP or HybridEP.",
+        ),
+    ],
+    ids=["delayed", "tensorwise", "blockwise"],
+)
+def test_a_job_runs_in_its_own_recipe(run_pytest, tmp_path, option, recipe, last_words):
+    chosen = "coherent and scratch and overlap"
+    status, output = run_pytest(*SUITE, "--reftrain-megatron=0.21.0", option, "-k", chosen)
+    assert (status, f"\nPASSED: {last_words}\n" in output) == (0, True), output
+    (tested,) = json.loads((tmp_path / "out/report.json").read_text())["tested"].values()
+    assert ("on emulated H100" in tested[0], tested[1]) == (True, f"The FP8 recipe is {recipe}.")
+    for record in map(read_run, tmp_path.glob("out/records/*")):
+        assert record.spec["fp8_recipe"] == recipe
+        assert any(weight.endswith(", columnwise") for weight in record.ranks[0].weights)
+
+
+def test_nvfp4_has_no_verdict(run_pytest):
+    status, output = run_pytest(*SUITE, "--reftrain-megatron=0.21.0", "--reftrain-flags=--fp4-format e2m1")
+    assert (status, "no verdict: the job's recipe is nvfp4" in output) == (3, True), output

@@ -13,8 +13,8 @@ from reftrain.subjects.megatron.suite.settings import possible_checks
 MEGATRON = Source("Megatron", Path("/nowhere"), "0.21.0")
 LARGE = """torchrun --nproc_per_node 8 --nnodes 8 pretrain_gpt.py --num-layers 32 --hidden-size 4096
     --num-attention-heads 32 --seq-length 4096 --micro-batch-size 1 --global-batch-size 512 --bf16 --fp8-format e4m3
-    --train-iters 1000 --tensor-model-parallel-size 4 --sequence-parallel --pipeline-model-parallel-size 1
-    --use-distributed-optimizer --overlap-grad-reduce --recompute-granularity selective
+    --fp8-recipe blockwise --train-iters 1000 --tensor-model-parallel-size 4 --sequence-parallel
+    --pipeline-model-parallel-size 1 --use-distributed-optimizer --overlap-grad-reduce --recompute-granularity selective
     --no-rope-fusion --a-forks-flag 3"""
 
 

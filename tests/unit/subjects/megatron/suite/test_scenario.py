@@ -2,7 +2,7 @@
 
 import pytest
 
-from reftrain.errors import InputError
+from reftrain.errors import InputError, RunError
 from reftrain.runner.settings import Settings
 from reftrain.subjects.megatron.releases.sources import megatron_source
 from reftrain.subjects.megatron.suite.cases import cases_of
@@ -38,14 +38,15 @@ def test_unknown_flags_pass_through_as_they_were_spelled_and_folders_do_not(tmp_
 @pytest.mark.parametrize(
     ("flags", "capability", "recipe", "reuses"),
     [
-        ("--fp8-format e4m3 --fp8-recipe mxfp8 --reuse-grad-buf-for-mxfp8-param-ag", 9, "blockwise", False),
+        ("--fp8-format hybrid", 9, "delayed", False),
+        ("--fp8-format e4m3 --fp8-recipe blockwise", 10, "blockwise", False),
         ("--fp8-format e4m3 --fp8-recipe mxfp8", None, "mxfp8", True),
         ("--fp8-format hybrid --fp8-recipe tensorwise", 9, "tensorwise", False),
         ("--bf16", 9, "blockwise", False),
         ("--bf16", 10, "mxfp8", True),
     ],
 )
-def test_the_recipe_follows_the_hardware(tmp_path, flags, capability, recipe, reuses):
+def test_the_recipe_is_the_scripts_or_else_the_hardwares(tmp_path, flags, capability, recipe, reuses):
     scenario = scenario_of(tmp_path, f"python pretrain_gpt.py {flags}", capability=capability)
     assert f"--fp8-recipe {recipe} " in line(scenario, "scratch-off")
     assert "--fp8-param-gather" not in line(scenario, "scratch-off")
@@ -53,6 +54,56 @@ def test_the_recipe_follows_the_hardware(tmp_path, flags, capability, recipe, re
         True,
         reuses,
     )
+
+
+@pytest.mark.parametrize(
+    ("flags", "hardware", "recipe", "gpu"),
+    [
+        ("", Hardware(emulated=True), "mxfp8", "gb200"),
+        ("--seed 3", Hardware(capability=9), "blockwise", "h100"),
+        ("--fp8-recipe blockwise", Hardware(emulated=True), "blockwise", "h100"),
+        ("--without fp8-recipe", Hardware(emulated=True), "delayed", "h100"),
+    ],
+)
+def test_the_built_in_job_takes_the_recipe_of_the_flags(flags, hardware, recipe, gpu):
+    scenario = Scenario(SOURCE, None, flags.split(), hardware)
+    assert (scenario.job.recipe, scenario.emulated_gpu) == (recipe, gpu)
+    assert (scenario.precision, scenario.untested(cases_of(scenario.job.gather, (), parallel=False))) == (
+        f"The FP8 recipe is {recipe}.",
+        [],
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "capability", "cause"),
+    [("--fp8-format e4m3 --fp8-recipe mxfp8", 9, "mxfp8, which these GPUs"), ("--fp4-format e2m1", 10, "nvfp4")],
+)
+def test_a_recipe_that_cannot_be_run_is_not_replaced(tmp_path, flags, capability, cause):
+    with pytest.raises(RunError, match=f"the job's recipe is {cause}"):
+        line(scenario_of(tmp_path, f"python pretrain_gpt.py {flags}", capability=capability), "repeat")
+
+
+@pytest.mark.parametrize(
+    ("flags", "untested"),
+    [
+        ("--async-save --wandb-project x --lr-warmup-fraction 0.1 --without lr-warmup-iters", []),
+        ("--moe-token-dispatcher-type flex", ["DeepEP or HybridEP"]),
+        ("--tp-comm-overlap --attention-backend flash", ["flash-attn", "user buffers"]),
+        ("--overlap-param-gather-with-optimizer-step", ["--overlap-param-gather-with-optimizer-step"]),
+        ("--fp8-recipe mxfp8", ["MXFP8 gather without buffer reuse"]),
+        ("--without bf16", ["training without --bf16"]),
+        ("--pipeline-model-parallel-size 2", ["replicas of the experts"]),
+    ],
+)
+def test_a_feature_that_no_case_runs_is_named(flags, untested):
+    custom = f"--pipeline-model-parallel-size 1 {flags}".split()
+    scenario = Scenario(SOURCE, DATA / "cases/qwen3-30b-blockwise.sh", custom, Hardware(emulated=True))
+    assert scenario.untested(cases_of(scenario.job.gather, ["--async-save"], parallel=False)) == untested
+
+
+def test_a_job_without_fp8_is_told_what_it_gets(tmp_path):
+    scenario = scenario_of(tmp_path, "python pretrain_gpt.py --bf16")
+    assert scenario.precision == "The job has no FP8, so the suite adds the hardware's recipe, blockwise."
 
 
 def test_a_long_schedule_keeps_its_shape_and_exports_are_passed_on(tmp_path):
