@@ -5,6 +5,7 @@
 CLONE is a clone of Megatron-LM with its history, and is only read. The runs are kept in FOLDER, so the same command
 judges them again without running them. It prints each check that fails before a fix and passes after it. Read them:
 in a tree with other bugs a check can flip by chance, so a catch counts only if it shows that bug's own effect.
+The commits around 4609 import omegaconf, which must be installed.
 """
 
 import io
@@ -25,6 +26,7 @@ class Bug:
     name: str  # the number of its pull request, where it has one
     fix: str
     summary: str
+    flags: str | None = None  # what it needs beyond the built-in scenario, as for --reftrain-flags
 
 
 BUGS = (
@@ -45,7 +47,7 @@ BUGS = (
     Bug("5077", "32a03b77c5", "a fully reshardable save ignores the padding at a bucket's end"),
     Bug("2237", "f6e0d425a5", "the auxiliary loss's gradient is too small by the context-parallel size"),
     Bug("4593", "2b77d32b1e", "full recomputation in FP8 drops the gradients of MTP's inputs"),
-    Bug("4609", "b25a76e000", "Muon's gather leaves weights in the gradient buffer"),
+    Bug("4609", "b25a76e000", "Muon's gather leaves weights in the gradient buffer", "--optimizer muon"),
     Bug("2658", "2485495a89", "expert-parallel ranks resume on one rank's random state"),
 )
 
@@ -60,18 +62,18 @@ def checked_out(clone: Path, commit: str, folder: Path) -> Path:
     return folder
 
 
-def megatron_at(clone: Path, commit: str, folder: Path) -> Megatron:
+def megatron_at(clone: Path, commit: str, flags: str | None, folder: Path) -> Megatron:
     source = checked_out(clone, commit, folder / "source")
     # These commits call themselves 0.19, but come before it, and cannot yet save with its Transformer Engine.
     is_early = series(fetch(source).version) == (0, 19)
     engine = release_of("0.18").transformer_engine if is_early else None
-    return Megatron(folder / "runs", "cpu", Settings(megatron=str(source), transformer_engine=engine))
+    return Megatron(folder / "runs", "cpu", Settings(megatron=str(source), flags=flags, transformer_engine=engine))
 
 
 def is_caught(bug: Bug, clone: Path, folder: Path, pattern: str) -> bool:
     """Prints what became of each check that did not pass before the fix."""
-    before = megatron_at(clone, f"{bug.fix}^", folder / bug.name / "before")
-    after = megatron_at(clone, bug.fix, folder / bug.name / "after")
+    before = megatron_at(clone, f"{bug.fix}^", bug.flags, folder / bug.name / "before")
+    after = megatron_at(clone, bug.fix, bug.flags, folder / bug.name / "after")
     print(f"\n{bug.name}: {bug.summary} ({before.source}, {before.engine})", flush=True)
     cured, remaining, unjudged = [], 0, 0
     for check in before.all_checks:

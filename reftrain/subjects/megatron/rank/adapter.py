@@ -28,7 +28,7 @@ from reftrain.subjects.megatron.rank.hooks import Model
 from reftrain.trainer.kernels.base import Backend
 from reftrain.trainer.mxfp8 import E4M3, Blocks
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+_MOMENTS = {"exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq", "momentum_buffer": "exp_avg"}  # the last is Muon's
 _PARTS = ("_data", "_rowwise_data", "_rowwise_scale_inv", "_columnwise_data", "_columnwise_scale_inv", "_transpose")
 
 
@@ -160,9 +160,8 @@ class MegatronAdapter:
 
     def found(self, model: Model) -> None:
         with self.reading("the model and the optimizer", "states", "reads", "gradients", "features"):
-            self.chunks, optimizer, self._scheduler = model.chunks, model.optimizer, model.scheduler
-            wrappers = getattr(optimizer, "chained_optimizers", [optimizer])
-            self._optimizers = [wrapper for wrapper in wrappers if wrapper.optimizer]
+            self.chunks, self._scheduler = model.chunks, model.scheduler
+            self._optimizers = list(_unchained(model.optimizer))
             for named in named_tensors(self.chunks):
                 if named.attribute == "expert_bias":
                     self._biases.append(named)
@@ -205,7 +204,9 @@ class MegatronAdapter:
         for wrapper in self._optimizers:
             for parameter, shard, start in _updated_by(wrapper):
                 state = wrapper.optimizer.state.get(shard, {})
-                master = _master(shard.detach(), state.get("master_param"))
+                # The offloading optimizer has its own masters from the start, and lists them only after a step.
+                offloaded = getattr(wrapper.optimizer, "param_to_inner_param", {})
+                master = _master(shard.detach(), offloaded.get(shard, state.get("master_param")))
                 yield Shard(names[id(parameter)], as_matrix(parameter), start, master.view(-1)), state
 
     def state(self) -> list[Shard]:
@@ -213,9 +214,9 @@ class MegatronAdapter:
         with self.reading("the optimizer's state", "states"):
             for master, state in self._owned():
                 shards.append(master._replace(name=f"master.{master.name}"))
-                for kind in _MOMENTS:
-                    if kind in state:
-                        moment = parts_of(state[kind])[0] if is_quantized(state[kind]) else state[kind]
+                for key, kind in _MOMENTS.items():
+                    if key in state:
+                        moment = parts_of(state[key])[0] if is_quantized(state[key]) else state[key]
                         shards.append(master._replace(name=f"{kind}.{master.name}", values=moment.view(-1)))
             shards += [Shard(rows.name, as_matrix(rows.values), 0, rows.values.view(-1)) for rows in self.replicated()]
         return shards
@@ -274,6 +275,15 @@ class MegatronAdapter:
         return held
 
 
+def _unchained(wrapper: Any) -> Iterator[Any]:
+    """Muon's chain is a link of another."""
+    if hasattr(wrapper, "chained_optimizers"):
+        for link in wrapper.chained_optimizers:
+            yield from _unchained(link)
+    elif wrapper.optimizer:
+        yield wrapper
+
+
 def _updated_by(wrapper: Any) -> Iterator[tuple[Tensor, Tensor, int]]:
     """Each parameter, the tensor that Adam is handed for it, and the element at which that begins."""
     if hasattr(wrapper, "shard_fp32_groups"):
@@ -304,5 +314,5 @@ def _master(shard: Tensor, kept: Tensor | None) -> Tensor:
     if kept is None:
         return shard
     if kept.dtype != torch.int16:
-        return kept
+        return kept.detach()
     return ((shard.view(torch.int16).int() << 16) + kept.int()).view(torch.float32)

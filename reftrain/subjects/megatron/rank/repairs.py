@@ -7,6 +7,7 @@ nothing of reftrain but the import hook.
 import argparse
 import functools
 import hashlib
+import importlib.util
 import inspect
 import multiprocessing
 import os
@@ -36,6 +37,7 @@ def install(cache: Path) -> None:
     after_import("megatron.core.datasets.utils", _skip_make)
     after_import("megatron.core.datasets.gpt_dataset", _keep_mock_tokens_in_vocabulary)
     after_import("megatron.legacy.fused_kernels", _skip_fused_kernel_build)
+    after_import("emerging_optimizers", _add_legacy_soap)
 
 
 def fork_checkpoint_workers() -> None:
@@ -89,6 +91,13 @@ def _add_numpy_product(mapping: ModuleType) -> None:
 
     if not hasattr(numpy, "product"):
         numpy.product = numpy.prod  # type: ignore[attr-defined]
+
+
+def _add_legacy_soap(optimizers: ModuleType) -> None:
+    """0.21 imports SOAP under a name that emerging-optimizers 0.3.0 lacks, and otherwise finds no Muon either."""
+    name = f"{optimizers.__name__}.legacy_soap"
+    if not importlib.util.find_spec(name):
+        sys.modules[name] = importlib.import_module(f"{optimizers.__name__}.soap")
 
 
 def _keep_mcore_data(filesystem_async: Any) -> None:
