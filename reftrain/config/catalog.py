@@ -147,7 +147,8 @@ words    | activations             | recompute-modules
 switch   | activations             | recompute-activations distribute-saved-activations apply-query-key-layer-scaling
                                      apply-layernorm-1p squared-relu rotary-interleaved use-rope-scaling
                                      calculate-per-token-loss no-initialization init-method-xavier-uniform
--        | no_formula              | multi-latent-attention is-hybrid-model hybrid-layer-pattern
+text     | no_formula              | hybrid-layer-pattern hybrid-override-pattern
+-        | no_formula              | multi-latent-attention is-hybrid-model
                                      experimental-attention-variant spec attention-output-gate
                                      heterogeneous-layers-config-path use-legacy-models freeze-all-layers
 count    |                         | q-lora-rank kv-lora-rank=32 qk-head-dim=128 qk-pos-emb-head-dim=64 v-head-dim=128
@@ -409,6 +410,9 @@ SETTINGS_OF_FEATURES = {
     "wide-residual": "wide-residual-*",
     "ckpt-fully-parallel-load": "ckpt-fully-parallel-load-*",
 }
+
+# Either gives HybridModel its layers. The second is the older spelling.
+HYBRID_PATTERNS = ("hybrid-layer-pattern", "hybrid-override-pattern")
 
 ALIASES = {"moe-router-padding-for-quantization": "moe-router-padding-for-fp8"}
 

@@ -37,7 +37,9 @@ def read_yaml_launch(path: Path, text: str, environment: Mapping[str, str]) -> L
     if "GPUS_PER_NODE" not in layout:
         notes.append(f"{path} names no GPUS_PER_NODE, so --ranks defaults to {_RANKS} a node, as in Megatron's tests")
     launcher = ["--nproc-per-node", layout.get("GPUS_PER_NODE", _RANKS), "--nnodes", layout.get("NUM_NODES", "1")]
-    return Launch(launcher, flags, notes, "pretrain_gpt.py", exported, states_its_ranks="GPUS_PER_NODE" in layout)
+    is_hybrid = any(f"--{name}" in arguments for name in catalog.HYBRID_PATTERNS)
+    program = "pretrain_hybrid.py" if is_hybrid else "pretrain_gpt.py"
+    return Launch(launcher, flags, notes, program, exported, states_its_ranks="GPUS_PER_NODE" in layout)
 
 
 def _compose(path: Path, text: str) -> yaml.Node | None:

@@ -4,15 +4,15 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
-from reftrain.config.catalog import PYTHON_LISTS, Tag
+from reftrain.config.catalog import HYBRID_PATTERNS, PYTHON_LISTS, Tag
 from reftrain.config.flags import Flags
 from reftrain.subjects.megatron.job.launch import layer_pattern
 
 # Each stays a multiple of MXFP8's 32 when two tensor-parallel ranks share it.
 WIDTHS = {"hidden-size": 128, "ffn-hidden-size": 256}
 WIDTHS_IF_GIVEN = {
-    "kv-channels": 32,
     "moe-ffn-hidden-size": 128,
     "moe-shared-expert-intermediate-size": 128,
     "moe-latent-size": 64,
@@ -24,6 +24,7 @@ EXPERTS = 8
 VOCABULARY = 255
 BUCKET_SIZE = 50_000  # a few buckets of such a model, as a large job has
 USUAL_RANKS, MOST_RANKS = 4, 8
+BUCKET_MULTIPLE = 128  # Megatron pads each bucket to a multiple of this and of the number of its shards
 
 # A job within all of these, and within USUAL_RANKS, keeps its size and its data.
 TINY_PARAMETERS, TINY_SEQUENCE, TINY_TOKENS_PER_STEP = 10_000_000, 512, 4096
@@ -109,7 +110,7 @@ def shrink(script_flags: Sequence[str], ranks: int, command_line: Sequence[str] 
         _shrink_depth(edits, layout)
         _shrink_width(edits)
         _shrink_experts(edits)
-        batch = _shrink_batch(edits, layout)
+        batch = _shrink_batch(edits, layout, ranks)
         _replace_data(edits)
         ranks = layout.ranks
     _quicken_schedule(edits, batch)
@@ -125,7 +126,7 @@ def _is_tiny(given: Flags, ranks: int, batch: int) -> bool:
     mlp = given.get("ffn-hidden-size", 4 * hidden)
     experts = given.get("num-experts", 0) * given.get("moe-ffn-hidden-size", mlp)
     layer = hidden * (4 * hidden + 3 * max(mlp, experts))
-    parameters = given.need("num-layers") * layer + 2 * hidden * given.get("vocab-size", 0)
+    parameters = _count_layers(given) * layer + 2 * hidden * given.get("vocab-size", 0)
     sequence = given.need("seq-length")
     return (
         ranks <= USUAL_RANKS
@@ -133,6 +134,18 @@ def _is_tiny(given: Flags, ranks: int, batch: int) -> bool:
         and sequence <= TINY_SEQUENCE
         and sequence * batch <= TINY_TOKENS_PER_STEP
     )
+
+
+def _hybrid_pattern(given: Flags) -> str:
+    return next((given.get(name) for name in HYBRID_PATTERNS if given.has(name)), "")
+
+
+def _layers_in(hybrid_pattern: str) -> int:
+    return len(hybrid_pattern.partition("/")[0].replace("|", ""))
+
+
+def _count_layers(given: Flags) -> int:
+    return _layers_in(_hybrid_pattern(given)) or int(given.need("num-layers"))
 
 
 def _shrink_parallelism(edits: _Edits, ranks: int) -> _Layout:
@@ -154,6 +167,15 @@ def _shrink_parallelism(edits: _Edits, ranks: int) -> _Layout:
     has_expert_replicas = given.has("num-experts") and ranks != math.prod(expert_sizes)
     if has_expert_replicas and 2 * expert_ranks * instances <= USUAL_RANKS:
         new_ranks = max(new_ranks, 2 * expert_ranks)
+    shards = ranks // (dense_sizes[0] * dense_sizes[2] * given.value("num-distributed-optimizer-instances"))
+    if shards and BUCKET_MULTIPLE % shards:
+        with_three_replicas = math.lcm(3 * dense_ranks, expert_ranks)
+        if with_three_replicas * instances <= MOST_RANKS:
+            new_ranks = with_three_replicas
+            edits.changes.append(f"A multiple of three replicas pads the buckets, as the job's {shards} do.")
+        else:
+            edits.turn_on("ddp-pad-buckets-for-high-nccl-busbw")
+            edits.report(f"A flag pads the buckets, as the job's {shards} replicas do")
     layout = _Layout(new_ranks * instances, tensor, context, pipeline)
 
     if layout.ranks != ranks:
@@ -175,26 +197,9 @@ def _shrink_parallelism(edits: _Edits, ranks: int) -> _Layout:
 def _shrink_depth(edits: _Edits, layout: _Layout) -> None:
     """As few layers as give every pipeline stage and every kind of layer a place."""
     given = edits.given
-    chunks = 2 if _has_virtual_stages(given) else 1
-    stages = layout.pipeline * chunks
-    # Two layers must stay in FP8 between the first and the last.
-    fewest = 4 if given.has("first-last-layers-bf16") else 2
-    other_slots = sum(given.has(f"account-for-{part}-in-pipeline-split") for part in ("embedding", "loss"))
-    slots_per_stage = max(math.ceil((fewest + other_slots) / stages), 2 if other_slots else 1)
-    layers = stages * slots_per_stage - other_slots
-
-    uneven = list(filter(given.has, ("decoder-first-pipeline-num-layers", "decoder-last-pipeline-num-layers")))
-    if uneven and layout.pipeline > 1:
-        shorter_stage = chunks * slots_per_stage
-        layers = 3 * shorter_stage
-        edits.set_all(dict(zip(uneven, (shorter_stage, 2 * shorter_stage), strict=False)))
-    edits.set("num-layers", layers)
     edits.limit("mtp-num-layers", 2)
-    if given.has("pipeline-model-parallel-layout"):
-        decoder = "|".join(["t" * slots_per_stage] * stages)
-        edits.set("pipeline-model-parallel-layout", f"E{decoder}{'m' * min(given.get('mtp-num-layers', 0), 2)}L")
-    edits.set_all({"num-layers-per-virtual-pipeline-stage": slots_per_stage}, if_given=True)
-    edits.limit("num-virtual-stages-per-pipeline-rank", 2)
+    layers = _shrink_hybrid_stack(edits, layout) if _hybrid_pattern(given) else _shrink_gpt_stack(edits, layout)
+    edits.set("num-layers", layers)
     for name in filter(given.has, PYTHON_LISTS):
         edits.set(name, shortened_pattern(name, given.get(name), layers))
     for name in ("recompute-num-layers", "cpu-offloading-num-layers"):
@@ -202,6 +207,54 @@ def _shrink_depth(edits: _Edits, layout: _Layout) -> None:
     for end in ("start", "end"):
         edits.limit(f"num-layers-at-{end}-in-bf16", 1)
     edits.report("The model has fewer layers")
+
+
+def _shrink_hybrid_stack(edits: _Edits, layout: _Layout) -> int:
+    """In a pattern such as `*-*E|*E*E/*E`, `|` ends a stage and `/` begins a depth of MTP. Gives its layers."""
+    given = edits.given
+    decoder, *depths = _hybrid_pattern(given).split("/")
+    segments = decoder.split("|")
+    stages = min(len(segments), layout.pipeline * (2 if len(segments) > given.parallel_size("pipeline-model") else 1))
+    # Neighbouring stages merge, and keep one layer of each kind that they had.
+    bounds = [len(segments) * stage // stages for stage in range(stages + 1)]
+    kept = [_each_once("".join(segments[start:stop])) for start, stop in pairwise(bounds)]
+    copies = 2 if stages < layout.pipeline or given.has("first-last-layers-bf16") else 1
+    if stages < layout.pipeline and _set_uneven_stages(edits, len(kept[0])):
+        copies = 3
+    pattern = "/".join(["|".join(kinds * copies for kinds in kept), *map(_each_once, depths[:2])])
+    edits.set_all(dict.fromkeys(HYBRID_PATTERNS, pattern), if_given=True)
+    return _layers_in(pattern)
+
+
+def _each_once(layers: str) -> str:
+    return "".join(dict.fromkeys(layers))
+
+
+def _set_uneven_stages(edits: _Edits, shorter_stage: int) -> bool:
+    """If the job's stages are uneven, one of the two gets twice the other's layers."""
+    uneven = list(filter(edits.given.has, ("decoder-first-pipeline-num-layers", "decoder-last-pipeline-num-layers")))
+    edits.set_all(dict(zip(uneven, (shorter_stage, 2 * shorter_stage), strict=False)))
+    return bool(uneven)
+
+
+def _shrink_gpt_stack(edits: _Edits, layout: _Layout) -> int:
+    """Gives the number of layers."""
+    given = edits.given
+    chunks = 2 if _has_virtual_stages(given) else 1
+    stages = layout.pipeline * chunks
+    # Two layers must stay in FP8 between the first and the last.
+    fewest = 4 if given.has("first-last-layers-bf16") else 2
+    other_slots = sum(given.has(f"account-for-{part}-in-pipeline-split") for part in ("embedding", "loss"))
+    slots_per_stage = max(math.ceil((fewest + other_slots) / stages), 2 if other_slots else 1)
+    layers = stages * slots_per_stage - other_slots
+    if layout.pipeline > 1 and _set_uneven_stages(edits, chunks * slots_per_stage):
+        layers = 3 * chunks * slots_per_stage
+    if given.has("pipeline-model-parallel-layout"):
+        decoder = "|".join(["t" * slots_per_stage] * stages)
+        edits.set("pipeline-model-parallel-layout", f"E{decoder}{'m' * min(given.get('mtp-num-layers', 0), 2)}L")
+    edits.set_all({"num-layers-per-virtual-pipeline-stage": slots_per_stage}, if_given=True)
+    edits.limit("num-virtual-stages-per-pipeline-rank", 2)
+    return layers
 
 
 def shortened_pattern(flag: str, text: str, layers: int) -> str:
@@ -238,8 +291,14 @@ def _shrink_width(edits: _Edits) -> None:
     if given.has("multi-latent-attention"):
         edits.set_all(LATENT_ATTENTION_WIDTHS)
     edits.set("num-attention-heads", HEADS)
-    if given.get("num-query-groups") == given.need("num-attention-heads"):
+    heads, groups = given.need("num-attention-heads"), given.get("num-query-groups")
+    if given.has("kv-channels"):
+        is_as_wide_as_the_model = heads * given.get("kv-channels") == given.get("hidden-size")
+        edits.set("kv-channels", WIDTHS["hidden-size"] // HEADS * (1 if is_as_wide_as_the_model else 2))
+    if groups == heads:
         edits.set("num-query-groups", HEADS)
+    elif groups and groups < given.parallel_size("tensor-model"):  # ranks then share a group's keys
+        edits.set("num-query-groups", 1)
     else:
         edits.limit("num-query-groups", HEADS // 2)
     if not given.has("ddp-num-buckets"):
@@ -260,8 +319,8 @@ def _shrink_experts(edits: _Edits) -> None:
     edits.report(f"The router picks {min(topk, 2)} of {EXPERTS} experts{before}")
 
 
-def _shrink_batch(edits: _Edits, layout: _Layout) -> int:
-    """Two microbatches a step, which is also the fewest for a pipeline of two. Gives the global batch size."""
+def _shrink_batch(edits: _Edits, layout: _Layout, ranks: int) -> int:
+    """Two microbatches a step, unless the job has only one. Gives the global batch size."""
     given = edits.given
     # MXFP8 needs each rank's piece of a sequence to be a multiple of 32.
     sequence = max(64, 32 * layout.tensor * layout.context)
@@ -270,7 +329,11 @@ def _shrink_batch(edits: _Edits, layout: _Layout) -> int:
     if given.has("window-size"):
         edits.set("window-size", re.sub(r"\d+", lambda size: str(min(int(size[0]), 32)), given.get("window-size")))
     micro_batch = min(given.get("micro-batch-size", 1), 2)
-    global_batch: int = 2 * micro_batch * layout.data
+    replicas = ranks // math.prod(map(given.parallel_size, ("tensor-model", "context", "pipeline-model")))
+    in_a_round = replicas * given.get("micro-batch-size", 1)
+    # With one, the first backward pass is also the last, which starts the reductions.
+    has_one = given.get("global-batch-size", in_a_round) == in_a_round and not given.tagged(Tag.BATCH)
+    global_batch: int = (1 if has_one else 2) * micro_batch * layout.data
     edits.set("micro-batch-size", micro_batch)
     edits.set("global-batch-size", global_batch)
     edits.limit("microbatch-group-size-per-virtual-pipeline-stage", 2)

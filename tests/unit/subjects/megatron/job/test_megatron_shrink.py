@@ -111,6 +111,65 @@ def test_layers_fill_the_pipeline(flags, expected):
     assert {name: job[name] for name in expected} == expected
 
 
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("*-*-*E*E", {"hybrid-layer-pattern": "*-E", "num-layers": "3"}),
+        ("*E*E/*E*E/*E*E/*E*E", {"hybrid-layer-pattern": "*E/*E/*E", "num-layers": "2"}),
+        ("*-*E --first-last-layers-bf16", {"hybrid-layer-pattern": "*-E*-E"}),
+        ("*-*-*E*E --pipeline-model-parallel-size 4", {"hybrid-layer-pattern": "*-E*-E"}),
+        ("*-|*-|*E|*E --pipeline-model-parallel-size 4", {"hybrid-layer-pattern": "*-|*E", "num-layers": "4"}),
+        ("*-|*-|*E|*E|*E|*E|*E|EE/*E --pipeline-model-parallel-size 4", {"hybrid-layer-pattern": "*-|*E|*E|*E/*E"}),
+        (
+            "*E*E*E*E --pipeline-model-parallel-size 2 --decoder-last-pipeline-num-layers 3",
+            {"hybrid-layer-pattern": "*E*E*E", "decoder-last-pipeline-num-layers": "2"},
+        ),
+    ],
+)
+def test_a_hybrid_keeps_its_kinds_of_layer_and_its_stages(flags, expected):
+    job, _ = shrunk_job(f"{LARGE.replace('--num-layers 64', '')} --hybrid-layer-pattern {flags}", 8)
+    assert {name: job[name] for name in expected} == expected
+
+
+def test_a_tiny_hybrid_needs_no_number_of_layers():
+    assert shrink(TINY.replace("--num-layers 3", "--hybrid-layer-pattern *-*E").split(), 2) == Shrunk([], 2, [])
+
+
+@pytest.mark.parametrize(
+    ("flags", "ranks", "kept_ranks", "padded_by_flag"),
+    [
+        ("", 64, 2, False),
+        ("", 48, 3, False),
+        ("", 1024, 3, False),
+        ("--tensor-model-parallel-size 3", 48, 4, False),
+        ("--num-distributed-optimizer-instances 3", 48, 4, False),
+        ("--tensor-model-parallel-size 4", 40, 6, False),
+        ("--num-experts 8 --expert-model-parallel-size 8", 24, 6, False),
+        ("--tensor-model-parallel-size 2 --pipeline-model-parallel-size 2", 48, 8, True),
+    ],
+)
+def test_buckets_are_padded_if_the_jobs_replicas_pad_them(flags, ranks, kept_ranks, padded_by_flag):
+    job, shrunk = shrunk_job(f"{LARGE} {flags}", ranks)
+    assert (shrunk.ranks, "ddp-pad-buckets-for-high-nccl-busbw" in job) == (kept_ranks, padded_by_flag)
+    assert ("pads the buckets" in " ".join(shrunk.changes)) == (padded_by_flag or kept_ranks % 3 == 0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "name", "kept"),
+    [
+        ("--kv-channels 56", "kv-channels", "32"),
+        ("--kv-channels 128", "kv-channels", "64"),
+        ("--num-query-groups 8 --tensor-model-parallel-size 8", "num-query-groups", "2"),
+        ("--num-query-groups 4 --tensor-model-parallel-size 8", "num-query-groups", "1"),
+        ("--global-batch-size 16", "global-batch-size", "2"),
+        ("--global-batch-size 32", "global-batch-size", "4"),
+    ],
+    ids=["square", "wider attention", "whole groups", "shared groups", "one microbatch", "two microbatches"],
+)
+def test_proportions_that_choose_other_code_are_kept(flags, name, kept):
+    assert shrunk_job(f"{LARGE} {flags}", 16)[0][name] == kept
+
+
 SIZES = st.sampled_from([1, 2, 3, 8])
 
 
@@ -138,10 +197,10 @@ def test_every_kind_of_parallelism_is_kept_and_divides_the_job(
     assert shrunk.ranks <= 8
     assert shrunk.ranks % (tensor * pipeline * max(context, instances)) == 0
     assert shrunk.ranks % (expert_tensor * expert * pipeline * instances) == 0
-    if max(2 * tensor * context, expert * expert_tensor) * pipeline * instances <= 4:
+    if max(2 * tensor * context, expert * expert_tensor) * pipeline * instances <= 4 and shrunk.ranks % 3:
         assert shrunk.ranks <= 4
     replicas = shrunk.ranks // (tensor * context * pipeline)
-    assert int(job["global-batch-size"]) == 2 * replicas * int(job["micro-batch-size"])
+    assert int(job["global-batch-size"]) / (replicas * int(job["micro-batch-size"])) in (1, 2)
     assert int(job["seq-length"]) % (32 * tensor * context) == 0
     assert int(job["hidden-size"]) % (32 * tensor) == 0
     assert int(job["moe-ffn-hidden-size"]) % (32 * expert_tensor) == 0
