@@ -20,7 +20,7 @@ _TESTS_OF_FORMAT = {
         r"(run-\w+|pair-\w+|resume-(load|losses|bits)|memory-(gather-\w+|resume-cost|load-budget|growth))"
         r"-((scratch|resume)-(on|off)(-overlap)?|repeat)"
     ),
-    2: re.compile(r"(?!equivalent-|oracle-update-).*"),
+    2: re.compile(r"(?!equivalent-|oracle-update-|.*-resume-off-finetune).*"),
 }
 
 

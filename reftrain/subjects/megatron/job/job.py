@@ -10,14 +10,16 @@ from typing import Self
 
 from reftrain.config import unknown
 from reftrain.config.arms import GATHER
+from reftrain.config.catalog import HYBRID_PATTERNS
 from reftrain.config.flags import Flags, without
 from reftrain.config.launch_files.command import Launch
 from reftrain.config.spec import Gather
 from reftrain.errors import InputError
 from reftrain.subjects.megatron.job.launch import ranks_of
-from reftrain.subjects.megatron.releases.sources import Source, entry_script
+from reftrain.subjects.megatron.releases.sources import OUR_ENTRY_SCRIPT, Source, entry_script
 
-_STOCK_PROGRAM = "pretrain_gpt.py"
+_GPT_PROGRAM = "pretrain_gpt.py"
+_HYBRID_PROGRAMS = ("pretrain_hybrid.py", "pretrain_mamba.py")
 # Megatron's deterministic mode insists on these.
 _DETERMINISTIC = {"NCCL_ALGO": "Ring", "NVTE_ALLOW_NONDETERMINISTIC_ALGO": "0", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
 _PLACEMENT = re.compile(r"(LOCAL_|NODE_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_\w+|CUDA_VISIBLE_DEVICES")
@@ -40,7 +42,7 @@ class Job:
         return self.with_flags(self.gather_flags if gathers else without(*self.gather_flags))
 
     def with_stock_entry(self) -> Self:
-        return replace(self, launch=replace(self.launch, program=_STOCK_PROGRAM, folder=None))
+        return replace(self, launch=replace(self.launch, program=_GPT_PROGRAM, folder=None))
 
     @cached_property
     def flags(self) -> Flags:
@@ -89,18 +91,32 @@ class Job:
     def can_gather(self) -> bool:
         return self.recipe is not None and self.flags.has("use-distributed-optimizer")
 
+    @property
+    def why_no_gather(self) -> str | None:
+        """What Megatron would say to gather. A job that asks for it anyway may be on a fork that allows it."""
+        if self.flags.has("optimizer-cpu-offload") and self.recipe != "delayed" and not self.gathers:
+            return "Megatron refuses it with --optimizer-cpu-offload, except in delayed scaling"
+        return None
+
     @cached_property
     def entry(self) -> Path:
         """In Megatron's folder, wherever the script says; or else the user's own, beside the script or here."""
         named, folder = Path(unknown.known_part(self.launch.entry)), self.megatron.folder
+        is_hybrid = any(map(self.flags.has, HYBRID_PATTERNS))
+        if is_hybrid and named.name == _GPT_PROGRAM and not self.launch.folder:  # the user has named no program
+            named = Path(_HYBRID_PROGRAMS[0])
         places = [folder.joinpath(*named.parts[start:]) for start in range(named.is_absolute(), len(named.parts))]
         if self.launch.folder:
             places += [self.launch.folder / named, named.absolute()]
         for path in places:
             if path.is_file():
                 return path
-        if named.name == _STOCK_PROGRAM:
-            return entry_script(self.megatron)
+        if named.name in (_GPT_PROGRAM, *_HYBRID_PROGRAMS) and entry_script(self.megatron) == OUR_ENTRY_SCRIPT:
+            if is_hybrid == (named.name in _HYBRID_PROGRAMS):
+                return OUR_ENTRY_SCRIPT
+            raise InputError(
+                f"the script runs {named.name}, but {_HYBRID_PROGRAMS[0]} and --{HYBRID_PATTERNS[0]} go together"
+            )
         raise InputError(f"the script runs {named}, which is neither in {folder} nor where it says")
 
     @property

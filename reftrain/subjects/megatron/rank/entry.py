@@ -1,4 +1,4 @@
-"""Trains the GPT that Megatron's flags describe. It stands in for pretrain_gpt.py, which the wheels do not have.
+"""Stands in for pretrain_gpt.py and, given a layer pattern, for pretrain_hybrid.py. The wheels have neither.
 
     torchrun --nproc_per_node 2 entry.py [Megatron flags]
 
@@ -27,14 +27,19 @@ BATCH = ("tokens", "position_ids", "attention_mask", "labels", "loss_mask")
 # These ask for other datasets or losses than those of plain pretraining.
 UNSUPPORTED = ("sft", "fim_data", "use_varlen_dataset", "dataloader_inter_document_masking", "logits_load_dir")
 # From 0.19 on, Megatron builds these models by itself.
-UNSUPPORTED_MODELS = ("experimental_attention_variant", "heterogeneous_layers_config_path", "use_legacy_models")
+UNSUPPORTED_MODELS = (
+    "experimental_attention_variant",
+    "heterogeneous_layers_config_path",
+    "use_legacy_models",
+    "hybrid_layer_pattern",
+)
 
 
 def refuse(options: tuple[str, ...]) -> None:
     for option in options:
         if getattr(get_args(), option, None):
             flag = "--" + option.replace("_", "-")
-            raise ValueError(f"{flag} needs Megatron's own pretrain_gpt.py: give a checkout in place of the wheel")
+            raise ValueError(f"{flag} needs Megatron's own entry script: give a checkout in place of the wheel")
 
 
 def build_model(
@@ -169,7 +174,10 @@ def main() -> None:
     if not hasattr(argument_utils, "gpt_config_from_args"):
         train(argument_utils.pretrain_cfg_container_from_args(args), model_provider=build_model)
         return
-    config = argument_utils.pretrain_cfg_container_from_args(args, argument_utils.gpt_config_from_args(args))
+    describe = (
+        argument_utils.hybrid_config_from_args if args.hybrid_layer_pattern else argument_utils.gpt_config_from_args
+    )
+    config = argument_utils.pretrain_cfg_container_from_args(args, describe(args))
     if hasattr(global_vars, "set_run_config"):
         global_vars.set_run_config(config)
     # 0.20 leaves the tokenizer and the logs' writers to this script. In others, the parser or `initialize` builds them.

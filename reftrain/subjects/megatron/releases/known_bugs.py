@@ -74,6 +74,13 @@ _BUGS = (
         "a save with MXFP8 gather and overlap corrupts the next step",
     ),
     _Bug(
+        4,
+        range(14, 19),
+        True,
+        lambda flags: _overlaps(flags) and flags.has("check-weight-hash-across-dp-replicas-interval"),
+        "a check of the weights' hashes with MXFP8 gather and overlap corrupts the next step",
+    ),
+    _Bug(
         5,
         range(14, 19),
         True,

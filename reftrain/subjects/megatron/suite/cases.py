@@ -15,11 +15,13 @@ ASYNCHRONOUS = ("--async-save", "--use-persistent-ckpt-worker")
 UNFUSED = ("--no-gradient-accumulation-fusion",)
 # Clipping lets a pair part by rounding. With two replicas, the pair that has this must keep equal bits to its end.
 _NEVER_CLIPS = ("--clip-grad", "1000")
+# That forces a gather, as a save and an evaluation do. It comes before either, so a failure's step tells them apart.
+HASHES_WEIGHTS = ("--check-weight-hash-across-dp-replicas-interval", str(RESUME_AT - 1))
 # Each takes four ranks, which leaves two replicas of every weight, the experts' too.
 PARALLEL_RANKS = 4
 _PARALLEL = {
     "tp": ("--tensor-model-parallel-size", "2", "--sequence-parallel"),
-    "pp": ("--pipeline-model-parallel-size", "2"),
+    "pp": ("--pipeline-model-parallel-size", "2", *HASHES_WEIGHTS),
 }
 # Megatron's bytes have no exact ledger, and its kernels are Transformer Engine's.
 _PARTS = PARTS - {"ledger", "codec", "microbatches"}
@@ -76,12 +78,13 @@ def _other_loads(gather: Gather) -> list[Case]:
     """Without the optimizer, masters can be exact only to bf16, and only if a run without gather saved the weights."""
     arm = Arm(gather, overlap=False, resumed=True)
     weights_only = ("--no-load-optim", "--load-main-params-from-ckpt")
-    finetune = ("--finetune", *weights_only, "--exit-interval", "2")
+    finetune = ("--finetune", "--exit-interval", "2")
     on, off = ("scratch-on", RESUME_AT), ("scratch-off", RESUME_AT)
     cases = [
         Case("resume-on-schedule", arm, STEPS, STORED_SCHEDULE, saves=True, loads=on, uninterrupted=on[0]),
         Case("resume-on-no-optim", arm, STEPS, weights_only, loads=off),
-        Case("resume-on-finetune", arm, 2, finetune, loads=off),
+        Case("resume-on-finetune", arm, 2, (*finetune, *weights_only), loads=off),
+        Case("resume-off-finetune", arm.without_gather, 2, finetune, loads=off),
     ]
     return [replace(case, has_baseline=False) for case in cases]
 
@@ -99,6 +102,11 @@ def cases_of(gather: Gather, saver_flags: Sequence[str], *, parallel: bool) -> l
     """The savers, and the runs that resume them, also try what the others leave out: `saver_flags`."""
     cases = [*_matrix(gather), *_other_loads(gather), *_flipped(gather, tuple(saver_flags))]
     return cases + (_parallel(gather) if parallel else [])
+
+
+def never_gathering(cases: Sequence[Case]) -> list[Case]:
+    gathering = {case.name for case in cases if case.arm.gathers}
+    return [case for case in cases if case.name not in gathering and not (case.loads and case.loads[0] in gathering)]
 
 
 def checks_of(cases: Sequence[Case]) -> list[Check]:

@@ -15,7 +15,7 @@ from reftrain.subjects.megatron.logs.arguments import UNDER_TEST, Arguments
 from reftrain.subjects.megatron.releases.known import newer_than_known, release_of_dump
 
 # Restated here, so that Megatron's own choice can be wrong.
-_FP8_LAYERS = r"\.linear_\w+\.weight\d*( |$)"
+_FP8_LAYERS = r"\.(linear_\w+|\w+_proj)\.weight\d*( |$)"
 _BITS = {"torch.float16": 16, "torch.bfloat16": 16, "torch.uint8": 8, "fp16": 16, "bf16": 16, "fp8": 8}
 
 

@@ -31,10 +31,11 @@ from reftrain.subjects.megatron.releases.known import newer_than_known, release_
 from reftrain.subjects.megatron.releases.sources import (
     OUR_ENTRY_SCRIPT,
     megatron_source,
+    optimizers_path,
     python_path,
     transformer_engine_source,
 )
-from reftrain.subjects.megatron.suite.cases import ASYNCHRONOUS, STEPS, UNFUSED, cases_of, checks_of
+from reftrain.subjects.megatron.suite.cases import ASYNCHRONOUS, STEPS, UNFUSED, cases_of, checks_of, never_gathering
 from reftrain.subjects.megatron.suite.comparisons import MegatronComparisons
 from reftrain.subjects.megatron.suite.expectations import with_expectations
 from reftrain.subjects.megatron.suite.ranks import Ranks
@@ -80,13 +81,15 @@ class Megatron(Subject):
         self.engine = (
             transformer_engine_source(settings.transformer_engine, self.source, say) if self._emulated else None
         )
-        # Real GPUs are used with whatever their environment has.
-        folders = python_path(self.source, self.engine, say, async_save=True) if self.engine else [self.source.folder]
 
         custom = settings.words + (("--ranks", str(settings.ranks)) if settings.ranks else ())
         script = settings.launch and settings.launch.absolute()
         self.scenario = Scenario(self.source, script, custom, _hardware(tier))
         self.job = self.scenario.job
+        folders = [self.source.folder]
+        if self.engine:  # real GPUs are used with whatever their environment has
+            folders = python_path(self.source, self.engine, say, async_save=True)
+            folders += optimizers_path(self.job.flags.value("optimizer"), say)
         self._settings = settings = replace(settings, load_fix=settings.load_fix or self.job.launch.applies_load_fix)
         release = ".".join(map(str, series(self.source.version)))
         name = ["megatron", release, *(["load-fix"] if settings.load_fix else []), *([script.stem] if script else [])]
@@ -98,7 +101,8 @@ class Megatron(Subject):
             root / "equivalent", self.scenario, self._ranks, thorough=settings.thorough, against=bool(settings.against)
         )
         parallel = self.scenario.is_built_in and self._ranks.can_vary
-        self.cases = {case.name: case for case in cases_of(self.job.gather, self._saver_flags(), parallel=parallel)}
+        cases = cases_of(self.job.gather, self._saver_flags(), parallel=parallel)
+        self.cases = {case.name: case for case in (never_gathering(cases) if self.job.why_no_gather else cases)}
         self.checks = checks_of(list(self.cases.values()))
         self._known_failures = known_failures_of(
             settings.known_failures,

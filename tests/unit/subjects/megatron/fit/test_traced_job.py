@@ -110,6 +110,8 @@ def test_a_stage_gets_only_the_microbatches_that_fill_it():
         ("0.14.0", "--without overlap-param-gather", "1 2 7"),
         ("0.14.0", "--eval-iters 0 --save x", "2 3 4 7"),
         ("0.18.2", "--eval-iters 1 --save x", "4 5 7"),
+        ("0.18.2", "--eval-iters 0 --without save --check-weight-hash-across-dp-replicas-interval 500", "4 7"),
+        ("0.19.2", "--eval-iters 0 --without save --check-weight-hash-across-dp-replicas-interval 500", "7"),
         ("0.14.0", "--without fp8-param-gather", "7"),
         ("0.19.2", "--load x --finetune --load-main-params-from-ckpt", "6 7"),
         ("0.21.0", "--save x", ""),

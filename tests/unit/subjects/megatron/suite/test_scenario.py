@@ -1,10 +1,12 @@
 """From a launch file to the flags of the suite's runs on Megatron."""
 
+from dataclasses import replace
+
 import pytest
 
 from reftrain.errors import InputError, RunError
 from reftrain.runner.settings import Settings
-from reftrain.subjects.megatron.releases.sources import megatron_source
+from reftrain.subjects.megatron.releases.sources import OUR_ENTRY_SCRIPT, megatron_source
 from reftrain.subjects.megatron.suite.cases import cases_of
 from reftrain.subjects.megatron.suite.scenario import Hardware, Scenario
 from reftrain.subjects.megatron.suite.subject import Megatron
@@ -129,6 +131,43 @@ def test_under_emulation_the_job_keeps_its_clipping(tmp_path, clip):
     (path := tmp_path / "job.sh").write_text(f"python pretrain_gpt.py {model} --clip-grad {clip}")
     scenario = Scenario(SOURCE, path, [], Hardware(emulated=True))
     assert f"--clip-grad {clip} " in line(scenario, "scratch-on")
+
+
+def test_a_rare_check_of_the_hashes_is_brought_within_the_run(tmp_path):
+    flag = "--check-weight-hash-across-dp-replicas-interval"
+    assert f"{flag} 2 " in line(scenario_of(tmp_path, f"python pretrain_gpt.py {flag} 20000"), "scratch-on")
+    assert flag not in line(scenario_of(tmp_path, "python pretrain_gpt.py --bf16"), "scratch-on")
+
+
+@pytest.mark.parametrize(
+    ("flags", "gathers"),
+    [("--fp8-recipe blockwise", False), ("--fp8-recipe delayed", True), ("--fp8-param-gather", True)],
+)
+def test_an_offloaded_optimizer_has_no_runs_that_megatron_would_refuse(tmp_path, flags, gathers):
+    subject = Megatron(tmp_path, "gpu", Settings(megatron=str(CHECKOUT), flags=f"--optimizer-cpu-offload {flags}"))
+    assert {"resume-off", "resume-off-finetune"} <= subject.cases.keys()
+    assert {case for check in subject.checks for case in check.cases} <= subject.cases.keys()
+    assert any(case.arm.gathers for case in subject.cases.values()) == gathers
+    assert ("resume-off-flipped" in subject.cases) == gathers
+    assert ("gather, since Megatron refuses" in " ".join(subject.scope_of(None).untested)) != gathers
+
+
+def test_a_layer_pattern_goes_with_the_hybrid_entry_script(tmp_path):
+    def entry(folder, program, *flags):
+        (script := tmp_path / "job.sh").write_text(f"python {program} --bf16")
+        megatron = replace(SOURCE, folder=tmp_path / folder)
+        return Scenario(megatron, script if program else None, flags, Hardware()).job.entry
+
+    pattern = ("--hybrid-layer-pattern", "*E")
+    (tmp_path / "checkout").mkdir()
+    for name in ("pretrain_gpt.py", "pretrain_hybrid.py"):
+        (tmp_path / "checkout" / name).touch()
+    hybrid = tmp_path / "checkout/pretrain_hybrid.py"
+    assert entry("checkout", "pretrain_hybrid.py", *pattern) == entry("checkout", None, *pattern) == hybrid
+    assert entry("wheel", "pretrain_hybrid.py", *pattern) == entry("wheel", None, *pattern) == OUR_ENTRY_SCRIPT
+    for mismatch in (("pretrain_hybrid.py",), ("pretrain_gpt.py", *pattern)):
+        with pytest.raises(InputError, match="go together"):
+            entry("wheel", *mismatch)
 
 
 def test_what_cannot_be_known_is_refused(tmp_path):

@@ -1,0 +1,45 @@
+"""What real jobs use and the built-in scenario lacks, emulated. Each test makes only the runs that it needs."""
+
+from reftrain.runner.settings import Settings
+from reftrain.subjects.megatron.suite.subject import Megatron
+from tests.helpers import DATA
+
+
+def subject_for(folder, flags=None, megatron="0.21.0", launch=None):
+    return Megatron(folder, "cpu", Settings(megatron=megatron, flags=flags, launch=launch))
+
+
+def verdict_of(subject, name):
+    return subject.judge(next(check for check in subject.all_checks if str(check) == name))
+
+
+def assert_pass(subject, *names):
+    for name in names:
+        verdict = verdict_of(subject, name)
+        assert verdict.passed, f"{name}: {verdict}"
+
+
+def test_muon_is_judged_with_its_momentum(tmp_path):
+    subject = subject_for(tmp_path, "--optimizer muon")
+    assert_pass(subject, "coherent-weights-scratch-on", "clean-buffers-scratch-on", "resume-load-resume-on")
+    state, matrix = subject["resume-on"].state("load").tensors, "decoder.layers.0.self_attention.linear_qkv.weight"
+    assert (f"exp_avg.{matrix}" in state, f"exp_avg_sq.{matrix}" in state) == (True, False)
+
+
+def test_an_offloaded_optimizer_fine_tunes_from_masters_on_the_host(tmp_path):
+    subject = subject_for(tmp_path, "--optimizer-cpu-offload --use-precision-aware-optimizer")
+    assert_pass(subject, "resume-weights-resume-off-finetune", "coherent-weights-resume-off-finetune")
+
+
+def test_a_wheel_trains_a_hybrid(tmp_path):
+    spec = "--spec megatron.core.models.hybrid.hybrid_layer_specs hybrid_stack_spec"
+    subject = subject_for(tmp_path, f"{spec} --hybrid-layer-pattern *-*E/*E --without num-layers")
+    assert_pass(subject, "coherent-weights-scratch-on", "active-features-scratch-on")
+    names = " ".join(subject["scratch-on"].state("step").tensors)
+    for layer in ("0.self_attention.linear_qkv", "1.mlp.linear_fc1", "2.self_attention.linear_qkv", "3.mlp.router"):
+        assert f"decoder.layers.{layer}" in names
+
+
+def test_shrinking_keeps_the_padding_that_scrambles_a_reshardable_save(tmp_path):
+    subject = subject_for(tmp_path, megatron="0.19.2", launch=DATA / "cases/reshardable-48.sh")
+    assert verdict_of(subject, "resume-load-resume-off-overlap").outcome == "failed"
