@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from reftrain.emulator import kernels
+from reftrain.emulator.kernels import twins
 
 BF16, FP32 = torch.bfloat16, torch.float32
 # The largest error, as a share of the largest value: one step of bf16, and a sum's rounding in fp32.
@@ -53,7 +54,7 @@ class _Twin:
         self._kernel = kernel
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:
-        return lambda *args, **kwargs: _on_host(partial(kernels.launch_triton, self._kernel, grid), args, kwargs)
+        return partial(_on_host, partial(twins.launch_triton, self._kernel, grid, None))
 
 
 class Side:
@@ -71,7 +72,7 @@ class Side:
     def module(self, name: str) -> Iterator[ModuleType]:
         """One of the library's modules, calling this side's kernels."""
         module = importlib.import_module(name)
-        twinned = {key.partition(".")[2] for key in kernels.TRITON}
+        twinned = {key.partition(".")[2] for key in twins.TWINS}
         with ExitStack() as patches:
             for attribute, value in list(vars(module).items()):
                 if attribute == "tex":
@@ -247,7 +248,7 @@ def bias_gradient(side: Side) -> Results:
     return {"sum": side.tex.bgrad_quantize(_random(96, 128), None)[0]}
 
 
-def permutation(side: Side, *, merging: bool, tokens: int = 1100) -> Results:
+def permutation(side: Side, tokens: int = 1100) -> Results:
     """More tokens than one block of the row map, and some routes of weight zero."""
     routed = (torch.rand(tokens, 6) < 0.4).cuda()
     weights = (torch.rand(tokens, 6) - 0.1).clamp(min=0).cuda().requires_grad_()
@@ -255,7 +256,7 @@ def permutation(side: Side, *, merging: bool, tokens: int = 1100) -> Results:
     with side.module("transformer_engine.pytorch.triton.permutation"):
         module = importlib.import_module("transformer_engine.pytorch.permutation")
         rows, row_weights, row_map = module.moe_permute_with_probs(source, weights, routed, int(routed.sum()))
-        out = module.moe_unpermute(rows, row_map, weights if merging else None, restore_shape=source.shape)
+        out = module.moe_unpermute(rows, row_map, restore_shape=source.shape)
         incoming = [_random(*out.shape), _random(*row_weights.shape, dtype=FP32)]
         gradients = torch.autograd.grad([out, row_weights], [source, weights], incoming)
     results = {"rows": rows, "row weights": row_weights, "out": out, "dsource": gradients[0], "dweights": gradients[1]}
@@ -287,11 +288,11 @@ def router(side: Side, function: str, topk: int, *, first: bool = False, grouped
     return {name: tensor.detach() for name, tensor in results.items()} | {"dx": gradient, "loss's dx": loss_gradient}
 
 
-def swiglu(side: Side, suffix: str) -> Results:
+def swiglu(side: Side) -> Results:
     name = pytest.importorskip("megatron.core.fusions.fused_swiglu_triton").__name__
     x, weights, gradient = _random(50, 192), _random(50, 1, dtype=FP32), _random(50, 96)
     with side.module(name) as module:
-        forward, backward = (getattr(module, f"swiglu_{way}{suffix}") for way in ("fwd", "bwd"))
+        forward, backward = module.swiglu_fwd_mr, module.swiglu_bwd_mr
         dx, dweights = backward(gradient, x, weights=weights)
         plain = {"out": forward(x), "dx": backward(gradient, x)}
         return plain | {"weighted out": forward(x, weights), "weighted dx": dx, "dweights": dweights}
@@ -378,15 +379,13 @@ CASES = {
     "l2-norm-per-tensor": _case(l2_norm, per_tensor=True),
     "scale": _case(scale, within=EXACT),
     "padding": _case(padding, within=EXACT),
-    "permutation": _case(permutation, merging=False),
-    "permutation-merging": _case(permutation, merging=True),
+    "permutation": _case(permutation),
     "chunk-sort": _case(chunk_sort, within=EXACT),
     "router-softmax": _case(router, "softmax", 4),
     "router-softmax-first-grouped": _case(router, "softmax", 4, first=True, grouped=True),
     "router-sigmoid-grouped": _case(router, "sigmoid", 4, grouped=True),
     "router-sigmoid-one-expert": _case(router, "sigmoid", 1),
-    "swiglu": _case(swiglu, ""),
-    "swiglu-many-rows": _case(swiglu, "_mr"),
+    "swiglu-many-rows": _case(swiglu),
     "latent-rope": _case(latent_rope),
     "attention-causal-grouped": _attention_case("sbhd_sbhd_sbhd", "causal", (-1, 0)),
     "attention-window": _attention_case("sbhd_sbhd_sbhd", "causal", (20, 0)),

@@ -7,7 +7,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from importlib import metadata
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
@@ -20,9 +20,9 @@ from reftrain.emulator.kernels import (
     APEX_WEIGHT_GRADIENT,
     TRANSFORMER_ENGINE,
     attention,
-    launch_triton,
     outputs_only,
 )
+from reftrain.emulator.kernels.twins import launch_triton
 from reftrain.emulator.refusal import refuse, refusing
 from reftrain.emulator.tensors import monkeypatch
 from reftrain.probe.hooks import after_import
@@ -109,6 +109,10 @@ def _add_what_only_traces_have() -> None:
             setattr(sys.modules[name], unused, refusing(f"{name}.{unused}"))
 
 
+def _with_grid(kernel: Any, grid: Any) -> Callable[..., None]:
+    return partial(launch_triton, kernel, grid, sys._getframe(1).f_code.co_filename)
+
+
 def install() -> None:
     from triton.runtime import KernelInterface
 
@@ -127,4 +131,4 @@ def install() -> None:
         _add_module(name, stand_ins)
     # Only an export needs it, and it would import ONNX.
     _add_module("transformer_engine.pytorch.onnx_extensions", {})
-    KernelInterface.__getitem__ = lambda kernel, grid: lambda *args, **kwargs: launch_triton(kernel, grid, args, kwargs)
+    KernelInterface.__getitem__ = _with_grid

@@ -7,11 +7,9 @@ marked `@kernel`, which only write into those outputs. None of this needs the em
 from collections.abc import Callable
 from typing import Any
 
-from reftrain.emulator.device import MEMORY, unseen
 from reftrain.emulator.kernels import (
     attention,
     gemm,
-    latent_rope,
     layers,
     optimizer,
     permutation,
@@ -19,7 +17,6 @@ from reftrain.emulator.kernels import (
     recipes,
     router,
 )
-from reftrain.emulator.kernels.base import Launch, check_tensors, run_twin
 
 
 def _by_name(*stand_ins: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
@@ -74,26 +71,3 @@ TRANSFORMER_ENGINE: dict[str, Callable[..., Any]] = _by_name(
 }
 
 APEX_WEIGHT_GRADIENT = _by_name(gemm.wgrad_gemm_accum_fp16, gemm.wgrad_gemm_accum_fp32)
-
-# By the last part of the kernel's module, and its name.
-TRITON: dict[str, Callable[[Launch], None]] = {**permutation.TWINS, **layers.TWINS, **latent_rope.TWINS}
-# A trace runs this one, because it decides how many rows each expert gets.
-_ROUTING_PADDING = "fused_pad_routing_map._pad_routing_map_kernel"
-
-
-def launch_triton(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """What `kernel[grid](*args, **kwargs)` does."""
-    function = kernel
-    while hasattr(function, "fn"):  # through the autotuner and the JIT
-        function = function.fn
-    name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
-    if MEMORY.tracing and name != _ROUTING_PADDING:
-        return  # its caller has allocated its outputs
-    arguments = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
-    if name in TRITON:
-        run_twin(TRITON[name], Launch(name, arguments, grid))
-    else:
-        from reftrain.emulator.kernels.interpreter import interpret  # the stand-ins do not need Triton
-
-        check_tensors(f"the Triton kernel {name}", arguments.values())
-        unseen(interpret, name, kernel, grid, args, kwargs)

@@ -90,23 +90,15 @@ class Arguments:
         refuse_unless(not self._unread, f"{self.function} with {', '.join(sorted(self._unread))}")
 
 
-class Launch(Arguments):
+class Launch(dict[str, Any]):
     """The arguments of a Triton kernel, where a tensor is only a pointer and its strides come apart."""
 
-    def __init__(self, function: str, values: Mapping[str, Any], grid: Any) -> None:
-        super().__init__(f"the Triton kernel {function}", values)
+    def __init__(self, values: Mapping[str, Any], grid: Any) -> None:
+        super().__init__(values)
         # The first axis runs over rows. The second, and the block size, only divide a row among programs.
         self.programs: int = (grid({"BLOCK_SIZE": 1, "BLOCK_H": 1, **values}) if callable(grid) else grid)[0]
-        self.ignore("BLOCK_SIZE", "num_warps", "num_stages")
 
     def view(self, pointer: str, shape: tuple[int, ...], *strides: str | int) -> Tensor:
         steps = [self[stride] if isinstance(stride, str) else stride for stride in strides]
         tensor: Tensor = self[pointer]
         return tensor.as_strided(shape, steps)
-
-
-def run_twin(twin: Callable[[Launch], None], launch: Launch) -> None:
-    check_tensors(launch.function, [value for name, value in launch.values.items() if name.endswith("_ptr")])
-    if launch.programs:
-        unseen(twin, launch)
-        launch.finish()

@@ -13,22 +13,16 @@ from reftrain.emulator.kernels.base import Launch
 
 
 def _turned(launch: Launch, values: Tensor, *, backward: bool) -> Tensor:
-    launch.require_off("cu_seqlens_q", "cu_seqlens_kv", "position_ids")
-    launch.ignore("seq_num", "cp_rank", "cp_size", "BLOCK_H")  # all but the last are for packed sequences
     width, positions = launch["emb_dim"], torch.arange(launch.programs) // launch["batch_size"]
     shape = (int(positions[-1]) + 1, 1, width)
     cos = launch.view("COS", shape, launch.get("stride_cos_seq", width), 0, 1)[positions].float()
     sin = launch.view("SIN", shape, launch.get("stride_sin_seq", width), 0, 1)[positions].float()
-    if launch.get("INVERSE"):
-        sin = -sin
     (cos_left, cos_right), (sin_left, sin_right) = cos.chunk(2, -1), sin.chunk(2, -1)
-    stays_paired = launch.get("REMOVE_INTERLEAVING")
-    a, b = values.chunk(2, -1) if backward and not stays_paired else (values[..., ::2], values[..., 1::2])
     if backward:
-        halves = [a * cos_left + b * sin_right, b * cos_right - a * sin_left]
-    else:
-        halves = [a * cos_left - b * sin_left, b * cos_right + a * sin_right]
-    return torch.stack(halves, -1).flatten(-2) if backward or stays_paired else torch.cat(halves, -1)
+        a, b = values.chunk(2, -1)
+        return torch.stack([a * cos_left + b * sin_right, b * cos_right - a * sin_left], -1).flatten(-2)
+    a, b = values[..., ::2], values[..., 1::2]
+    return torch.cat([a * cos_left - b * sin_left, b * cos_right + a * sin_right], -1)
 
 
 def _heads(launch: Launch, pointer: str, name: str, *widths: int) -> tuple[Tensor, ...]:
@@ -55,12 +49,9 @@ def _keys_and_values(launch: Launch) -> None:
 
 def _keys_and_values_backward(launch: Launch) -> None:
     keys, ends = _heads(launch, "dK", "dk", launch["k_dim"], launch["emb_dim"])
-    if launch.get("STORE_D_KV", True):
-        parts = (keys, *_heads(launch, "dV", "dv", launch["v_dim"]))
-        for out, part in zip(_heads(launch, "dKV", "dkv", launch["k_dim"], launch["v_dim"]), parts, strict=True):
-            out.copy_(part)
-    else:
-        launch.ignore("dV", "dKV", "v_dim", "stride_dv_seq", "stride_dv_nheads", "stride_dkv_seq", "stride_dkv_nheads")
+    parts = (keys, *_heads(launch, "dV", "dv", launch["v_dim"]))
+    for out, part in zip(_heads(launch, "dKV", "dkv", launch["k_dim"], launch["v_dim"]), parts, strict=True):
+        out.copy_(part)
     shared = launch.view("dEMB", (launch.programs, 1, launch["emb_dim"]), "stride_demb_seq", 0, 1)
     shared.copy_(_turned(launch, ends.float().sum(1, keepdim=True), backward=True))
 

@@ -45,11 +45,6 @@ def _by_row(launch: Launch, name: str) -> Tensor:
     return launch.view(f"{name}_ptr", (len(launch[f"{name}_ptr"]),), f"stride_{name}_token")
 
 
-def _skip(launch: Launch, name: str) -> None:
-    """An optional tensor that the kernel was told not to use."""
-    launch.ignore(f"{name}_ptr", *(f"stride_{name}_{axis}" for axis in ("token", "expert", "hidden")))
-
-
 def _count_within_blocks(launch: Launch) -> None:
     tokens, experts, block = launch["num_tokens"], launch.programs, launch["BLOCK_SIZE"]
     routed = _by_expert(launch, "routing_map", tokens, experts).int()
@@ -62,7 +57,6 @@ def _count_within_blocks(launch: Launch) -> None:
 
 
 def _number_rows(launch: Launch) -> None:
-    launch.ignore("WORKSPACE_LOAD_WIDTH")
     tokens = launch["num_tokens"]
     row_map = _by_expert(launch, "row_id_map", tokens, launch.programs)
     block_totals = launch["workspace_ptr"]
@@ -73,7 +67,6 @@ def _number_rows(launch: Launch) -> None:
 
 
 def _compact_rows(launch: Launch) -> None:
-    launch.ignore("LOAD_SIZE")
     experts = launch["num_experts"]
     row_map = _by_expert(launch, "row_id_map", launch.programs, 2 * experts + 1)
     rows, owners = row_map[:, :experts].sort(dim=1, descending=True)
@@ -82,71 +75,34 @@ def _compact_rows(launch: Launch) -> None:
     row_map[:, -1] = (rows >= 0).sum(1)
 
 
-def _routes(launch: Launch, padded: str) -> tuple[Tensor, Tensor, Tensor]:
+def _routes(launch: Launch) -> tuple[Tensor, Tensor, Tensor]:
     """The token, the expert and the row of every route, token by token in the row map's order."""
     experts = launch["num_experts"]
     row_map = _by_expert(launch, "row_id_map", launch.programs, 2 * experts + 1).long()
     tokens, slots = (torch.arange(experts) < row_map[:, -1:]).nonzero(as_tuple=True)
-    owners = row_map[tokens, experts + slots]
-    rows = row_map[tokens, slots]
-    if launch.get(padded):
-        rows = rows + launch["pad_offsets_ptr"][owners]
-    launch.ignore("pad_offsets_ptr")
-    return tokens, owners, rows
+    return tokens, row_map[tokens, experts + slots], row_map[tokens, slots]
 
 
 def _permute(launch: Launch) -> None:
-    launch.require_off("PERMUTE_SCALE")
-    _skip(launch, "scale")
-    _skip(launch, "permuted_scale")
-    # The kernel takes these, and never reads them.
-    launch.ignore("scale_hidden_dim", "output_buf_ptr", "permuted_probs_buf_ptr", "num_tokens", "num_out_tokens")
-    tokens, owners, rows = _routes(launch, "FUSION_PAD")
+    tokens, owners, rows = _routes(launch)
     values = _hidden(launch, "input")[tokens]
     if launch["PERMUTE_PROBS"]:
         weights = _by_expert(launch, "probs", launch.programs, launch["num_experts"])[tokens, owners]
         _by_row(launch, "permuted_probs")[rows] = weights
         values[weights == 0] = 0  # such a route is padding
-    else:
-        _skip(launch, "probs")
-        _skip(launch, "permuted_probs")
     _hidden(launch, "output")[rows] = values
 
 
 def _unpermute(launch: Launch) -> None:
-    launch.ignore("output_buf_ptr", "unpermuted_probs_buf_ptr", "PROBS_LOAD_WIDTH")
-    tokens, owners, rows = _routes(launch, "FUSION_UNPAD")
-    shape = (launch.programs, launch["num_experts"])
-    values = _hidden(launch, "input")[rows].float()
-    if launch["WITH_MERGING_PROBS"]:
-        values *= _by_expert(launch, "merging_probs", *shape)[tokens, owners, None].float()
-    else:
-        _skip(launch, "merging_probs")
+    tokens, owners, rows = _routes(launch)
     if launch["PERMUTE_PROBS"]:
-        weights = _by_expert(launch, "unpermuted_probs", *shape).zero_()
+        weights = _by_expert(launch, "unpermuted_probs", launch.programs, launch["num_experts"]).zero_()
         weights[tokens, owners] = _by_row(launch, "permuted_probs")[rows]
-    else:
-        _skip(launch, "permuted_probs")
-        _skip(launch, "unpermuted_probs")
     out = _hidden(launch, "output")
-    out.copy_(torch.zeros(out.shape).index_add_(0, tokens, values))
-
-
-def _unpermute_backward(launch: Launch) -> None:
-    launch.ignore("PROBS_LOAD_WIDTH")
-    tokens, owners, rows = _routes(launch, "FUSION_UNPAD")
-    shape = (launch.programs, launch["num_experts"])
-    gradients = _hidden(launch, "fwd_output_grad")[tokens].float()
-    weights = _by_expert(launch, "merging_probs", *shape)[tokens, owners, None].float()
-    input_gradient = _hidden(launch, "fwd_input_grad")
-    input_gradient[rows] = (gradients * weights).to(input_gradient.dtype)
-    weight_gradient = _by_expert(launch, "merging_probs_grad", *shape).zero_()
-    products = _hidden(launch, "fwd_input")[rows].double() * gradients
-    weight_gradient[tokens, owners] = products.sum(1).to(weight_gradient.dtype)
+    out.copy_(torch.zeros(out.shape).index_add_(0, tokens, _hidden(launch, "input")[rows].float()))
 
 
 def _map_chunks(launch: Launch) -> None:
-    launch.ignore("IDX_LOAD_WIDTH")
     count = launch["num_splits"]
     sizes = launch.view("split_sizes_ptr", (count,), 1).tolist()
     order = launch.view("sorted_indices_ptr", (count,), 1).tolist()
@@ -157,14 +113,10 @@ def _map_chunks(launch: Launch) -> None:
 
 
 def _sort_chunks(launch: Launch) -> None:
-    launch.ignore("output_buf_ptr")
     rows = launch.view("row_id_map_ptr", (launch.programs,), 1).long()
     pairs = [(_hidden(launch, "input"), _hidden(launch, "output"))]
     if launch["PERMUTE_PROBS"]:
         pairs.append((_by_row(launch, "probs"), _by_row(launch, "permuted_probs")))
-    else:
-        _skip(launch, "probs")
-        _skip(launch, "permuted_probs")
     for source, out in pairs:
         if launch["FORWARD"]:
             out[rows] = source
@@ -189,7 +141,6 @@ TWINS = {
     "permutation._row_id_map_pass_3_kernel": _compact_rows,
     "permutation._permute_kernel": _permute,
     "permutation._unpermute_kernel": _unpermute,
-    "permutation._unpermute_bwd_with_merging_probs_kernel": _unpermute_backward,
     "permutation._make_chunk_sort_map_kernel": _map_chunks,
     "permutation._sort_chunks_by_map_kernel": _sort_chunks,
 }

@@ -146,6 +146,7 @@ def trial(settings: Settings, folder: Path, checks: str) -> dict[str, list[str]]
         "The table, in releases/known.py": list(_table_changes(megatron, engine, dump, nearest_dump)),
         "Defaults that the log reader takes for flags": _misread_arguments(dump, nearest_dump),
         "What the emulator refuses": sorted(set(re.findall(r"not emulated: (.*)", logs))),
+        "Triton sources that twins were not checked against": sorted(set(re.findall(r"interpreting (.*)", logs))),
         "Failures that releases/stock.toml does not know": failures,
         "Fingerprints that load_fix.py lacks": left_out + stops,
     }

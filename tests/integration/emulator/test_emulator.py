@@ -13,9 +13,7 @@ import subprocess
 import sys
 import threading
 import traceback
-from contextlib import nullcontext
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -113,19 +111,6 @@ def a_triton_kernel_without_a_twin_is_interpreted_in_place():
         assert emulator.meter().peak() == emulator.meter().current()
         assert torch.equal(whole, expected)
         torch.testing.assert_close(sums, expected_sums)
-
-
-@scenario(ranks=1)
-def the_twins_of_latent_rope_give_what_megatrons_kernels_give():
-    from reftrain.conformance.kernel_cases import latent_rope
-    from reftrain.emulator import kernels
-
-    side, results = SimpleNamespace(module=lambda name: nullcontext(sys.modules[name])), []
-    for _ in ("twins", "interpreter"):
-        torch.manual_seed(0)
-        results.append(latent_rope(side))
-        kernels.TRITON.clear()
-    torch.testing.assert_close(*results)
 
 
 @scenario(ranks=1)

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from reftrain.emulator import NotEmulatedError, enums, kernels
-from reftrain.emulator.kernels.base import Launch, run_twin
+from reftrain.emulator.kernels.base import Launch
+from reftrain.emulator.kernels.twins import TWINS
 
 tex = SimpleNamespace(**kernels.TRANSFORMER_ENGINE)
 DType = enums.named("DType")
@@ -297,7 +298,7 @@ def launch(kernel, programs, hidden=(), by_expert=(), by_row=(), **values):
     for names, axes in ((hidden, ["token", "hidden"]), (by_expert, ["token", "expert"]), (by_row, ["token"])):
         for name in names:
             values |= {f"stride_{name}_{axis}": values[f"{name}_ptr"].stride(n) for n, axis in enumerate(axes)}
-    run_twin(kernels.TRITON[f"permutation.{kernel}"], Launch(kernel, values, (programs,)))
+    TWINS[f"permutation.{kernel}"](Launch(values, (programs,)))
 
 
 def row_map_of(routed):
@@ -324,18 +325,10 @@ def test_permutation_twins():
     assert torch.equal(rows, x[tokens] * (row_weights != 0)[:, None])
 
     out = torch.empty(10, 4)
-    shared["merging_probs_ptr"] = weights
-    axes = (["input", "output"], ["row_id_map", "merging_probs"])
-    options = {"WITH_MERGING_PROBS": True, "PERMUTE_PROBS": False}
-    launch("_unpermute_kernel", 10, *axes, input_ptr=rows, output_ptr=out, **options, **shared)
-    assert_close(out, x * (weights * routed).sum(1, keepdim=True))
-
-    dy, drows, dweights = torch.randn(10, 4), torch.empty_like(rows), torch.empty(10, 3)
-    tensors = {"fwd_output_grad_ptr": dy, "fwd_input_ptr": rows, "fwd_input_grad_ptr": drows}
-    axes = ([name.removesuffix("_ptr") for name in tensors], [*axes[1], "merging_probs_grad"])
-    launch("_unpermute_bwd_with_merging_probs_kernel", 10, *axes, merging_probs_grad_ptr=dweights, **tensors, **shared)
-    assert_close(drows, dy[tokens] * row_weights[:, None])
-    assert_close(dweights, (dy * x).sum(1, keepdim=True) * routed * (weights != 0))
+    launch(
+        "_unpermute_kernel", 10, axes[0], ["row_id_map"], input_ptr=rows, output_ptr=out, PERMUTE_PROBS=False, **shared
+    )
+    assert_close(out, x * (routed & (weights != 0)).sum(1, keepdim=True))
 
 
 def test_chunk_sort_twins():
@@ -349,25 +342,6 @@ def test_chunk_sort_twins():
     assert torch.equal(back, x)
 
 
-def swiglu(kernel, **values):
-    values |= {
-        f"{name}_row_stride": values[f"{name}_ptr"].stride(0)
-        for name in ("x", "out", "grad", "dx")
-        if f"{name}_ptr" in values
-    }
-    run_twin(kernels.TRITON[f"fused_swiglu_triton.{kernel}"], Launch(kernel, values | {"n_cols": 4}, (5,)))
-
-
-def test_swiglu_twins():
-    x, weights, dy = torch.randn(5, 8, requires_grad=True), torch.randn(5, requires_grad=True), torch.randn(5, 4)
-    expected = F.silu(x[:, :4]) * x[:, 4:] * weights[:, None]
-    out, dx, dweights = torch.empty(5, 4), torch.empty(5, 8), torch.empty(5)
-    swiglu("_fwd_kernel", x_ptr=x, w_ptr=weights, out_ptr=out, WEIGHTED=True)
-    swiglu("_weighted_bwd_kernel", grad_ptr=dy, x_ptr=x, w_ptr=weights, dx_ptr=dx, dw_ptr=dweights)
-    assert_close(out, expected)
-    assert_close((dx, dweights), torch.autograd.grad(expected, [x, weights], dy))
-
-
 ONES = torch.ones(2, 1, 1, 8).half()
 REFUSALS = {
     "the recipe of NVFP4Quantizer": lambda: tex.quantize(ONES, type("NVFP4Quantizer", (), {})()),
@@ -376,10 +350,6 @@ REFUSALS = {
     "a tensor that is not contiguous": lambda: gemm(torch.ones(3, 2).T, torch.ones(2, 3), "TN"),
     "attention with NVTE_PADDING_MASK": lambda: attend(ONES, ONES, ONES, ONES, "NVTE_PADDING_MASK"),
     "fused_attn_fwd with 3 arguments": lambda: tex.fused_attn_fwd(1, 2, 3),
-    "the Triton kernel _fwd_kernel with CLAMP": lambda: swiglu("_fwd_kernel", CLAMP=True),
-    "the Triton kernel _fwd_kernel with NEW": lambda: swiglu(
-        "_fwd_kernel", x_ptr=torch.ones(5, 8), out_ptr=torch.ones(5, 4), NEW=1
-    ),
 }
 
 

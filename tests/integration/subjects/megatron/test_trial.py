@@ -35,10 +35,10 @@ def test_a_new_release_is_told_what_it_lacks(tmp_path, capsys, monkeypatch):
     (release / "uv.lock").write_text('name = "transformer-engine"\nversion = "2.18.0+1a2b3c4"\n')
 
     assert trial.main([str(release), "--checks", "memory-growth-quiet"]) == 1
-    _, table, defaults, refusals, failures, fingerprints, _ = capsys.readouterr().out.split("\n\n")
+    _, table, defaults, refusals, unchecked, failures, fingerprints, _ = capsys.readouterr().out.split("\n\n")
     assert '_add("0.99.0", "novel_limit", transformer_engine="2.18.0", pins=("2.18",))' in table
     assert defaults.splitlines()[1:] == ["  --novel-limit=7"]
-    assert refusals.splitlines()[1:] == ["  nothing"]
+    assert refusals.splitlines()[1:] == unchecked.splitlines()[1:] == ["  nothing"]
     assert re.search(r"memory-growth-quiet: failed by [\d,]+", failures)
     (fingerprint,) = fingerprints.splitlines()[1:]
     assert re.search(r"exchange_loaded_tensors_broadcast .*fingerprint \w{12}", fingerprint)
