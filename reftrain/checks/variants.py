@@ -33,6 +33,8 @@ class Variant:
     settings: tuple[Setting, ...]
     precision: Precision
     premise: tuple[str, ...] = ()
+    # In bf16, rounding would send some tokens to other experts. So each goes to all, unless this is set.
+    keeps_routing: bool = False
 
     def __str__(self) -> str:
         return "+".join(setting.name for setting in self.settings) or "plain"

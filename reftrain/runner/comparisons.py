@@ -58,7 +58,7 @@ class Comparisons(ABC):
     def name_of(self, variant: Variant) -> str:
         """Of its folder, which is short enough for any file system."""
         digest = hashlib.sha256(" ".join([str(variant), *variant.flags]).encode()).hexdigest()[:6]
-        return f"{variant.model}-{variant.precision}-{str(variant)[:120]}-{digest}"
+        return f"{variant.model}-{variant.precision}{'-routed' * variant.keeps_routing}-{str(variant)[:120]}-{digest}"
 
     def __getitem__(self, variant: Variant) -> Record:
         return self.runs.once(self.name_of(variant), partial(self.make, variant))
@@ -105,16 +105,24 @@ class Comparisons(ABC):
             verdict = self.compare(culprit)
         else:
             culprit, verdict = variant, self.compare(variant.plain)
+        if variant.precision == "fp32":
+            verdict = self._second_opinion(culprit, verdict)
         found = [(culprit, verdict)]
-        # Some kernels have no fp32 form, and some faults show only in fp32, in which nobody trains.
-        is_plain_to_see = (verdict.size or math.inf) > 2 * TOLERANCES["bf16"]
-        if variant.precision == "fp32" and is_plain_to_see:
-            in_bf16 = self.compare(replace(culprit, precision="bf16"))
-            found = [(culprit, in_bf16)] if in_bf16.passed or verdict.outcome == "skipped" else found
         if verdict.outcome == "skipped" and len(culprit.settings) > 1:  # they are refused only together
             found += [one for setting in culprit.settings for one in self._split(replace(culprit, settings=(setting,)))]
         rest = variant.without(culprit.settings)
         return found + (self._split(rest) if rest.settings else [])
+
+    def _second_opinion(self, variant: Variant, in_fp32: Verdict) -> Verdict:
+        """Some kernels have no fp32 form, and some faults show only in fp32, in which nobody trains."""
+        if in_fp32.size is not None and in_fp32.size <= 2 * TOLERANCES["bf16"]:  # bf16 would not show it
+            return in_fp32
+        in_bf16 = replace(variant, precision="bf16")
+        routed = self.compare(replace(in_bf16, keeps_routing=True))
+        # Where fp32 gave no numbers, bf16 judges as it does any such setting, once it has run with the job's routing.
+        if in_fp32.size is None and routed.size is not None and not routed.passed:
+            return self.compare(in_bf16)
+        return routed if routed.passed or in_fp32.outcome == "skipped" else in_fp32
 
     def compare(self, variant: Variant) -> Verdict:
         try:

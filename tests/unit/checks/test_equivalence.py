@@ -138,6 +138,29 @@ def test_a_fault_that_is_only_in_fp32_is_excused_if_bf16_would_show_it(tmp_path,
     ) == passes
 
 
+class Routed(MadeUp):
+    """Setting a gives these results in fp32, in bf16 with the job's routing, and with each token at every expert."""
+
+    def make(self, variant, path):
+        result = self._error_of[0 if variant.precision == "fp32" else 1 if variant.keeps_routing else 2]
+        if "a" in str(variant).split("+") and result == "crash":
+            raise CheckError("it crashes")
+        write_record(record(result if "a" in str(variant).split("+") else 0.0), path)
+
+
+@pytest.mark.parametrize(
+    ("results", "passes"),
+    [
+        ((0.7, 0.7, 0.0), False),
+        (("crash", "crash", 0.0), False),
+        (("crash", 0.2, 0.2), False),
+        (("crash", 0.2, 0.0), True),  # no fp32 kernel, and rounding has changed a route
+    ],
+)
+def test_a_fault_that_needs_uneven_routing_is_not_excused(tmp_path, results, passes):
+    assert list(Routed(tmp_path, results).not_passed()) == ([] if passes else ["a"])
+
+
 @pytest.mark.parametrize(
     ("run", "problem"),
     [

@@ -75,14 +75,14 @@ class MegatronComparisons(Comparisons):
         self.checks += [Check("Equivalent", "against", same_numbers, (model,)) for model in models if against]
 
     def _variants(self, model: str) -> list[Variant]:
-        """A user's job is tried whole, and then in its own recipe with the settings that allow that."""
+        """A user's job is tried in each precision, with all the settings that allow it."""
         if self._is_built_in:
             return super()._variants(model)
         settings = self.models[model]
         runs = (
             [one for one in settings if not one.needs_16_bits],
             [one for one in settings if not one.rounds_otherwise],
-            [one for one in settings if one.needs_16_bits and one.rounds_otherwise],
+            settings,
         )
         return list(dict.fromkeys(variant_of(model, run) for run in runs if run))
 
@@ -99,8 +99,7 @@ class MegatronComparisons(Comparisons):
         )
         if {"global_aux_loss", "sinkhorn"} & set(job.flags.words_of("moe-router-load-balancing-type")):
             job = job.with_flags(["--moe-router-load-balancing-type", "aux_loss", "--moe-aux-loss-coeff", "1e-2"])
-        if variant.precision == "bf16" and job.flags.has("num-experts"):
-            # Rounding would send some tokens to other experts, unless each goes to all.
+        if variant.precision == "bf16" and job.flags.has("num-experts") and not variant.keeps_routing:
             everyone = ["--moe-router-topk", str(job.flags.get("num-experts"))]
             job = job.with_flags(without("moe-router-num-groups", "moe-router-group-topk"), everyone)
         # Delayed scaling remembers the first step, whose weights are the layout's own.

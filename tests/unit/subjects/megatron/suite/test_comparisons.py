@@ -64,6 +64,13 @@ def test_experts_that_a_script_keeps_whole_stay_whole(tmp_path):
     assert (job.size("tensor-model"), job.size("expert-tensor")) == (2, 1)
 
 
+def test_what_needs_bf16_is_tried_with_the_scripts_layout(tmp_path):
+    script = tmp_path / "job.sh"
+    script.write_text(" ".join([*LARGE.split(), "--cross-entropy-loss-fusion"]))
+    whole = comparisons_of(script).variants("script")[-1]
+    assert (str(whole), whole.precision) == ("dp+tp+overlap+recompute+fusions+fused-loss", "bf16")
+
+
 def test_a_copy_that_is_nan_differs():
     parts = [_Part("w", (2,), np.arange(2), np.float32(values)) for values in ([1, 2], [1, np.nan])]
     assert _joined(parts)[1]["w"] > 1
