@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, Pipe
@@ -104,6 +105,9 @@ def serve(pickled_prepare: str) -> NoReturn:
     inherited = dict(os.environ)
     pickle.loads(bytes.fromhex(pickled_prepare))()
     set_by_imports = dict(os.environ.items() - inherited.items())
+    # What the imports left to be done at exit is not a rank's business, and would take it 0.15 s.
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
     sys.stdout.flush()
     channels: dict[int, Connection] = {}
     while True:

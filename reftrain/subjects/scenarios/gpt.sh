@@ -9,4 +9,4 @@ TRAINING=(
     --tokenizer-type NullTokenizer --vocab-size 255 --split 3,1,0 --no-create-attention-mask-in-dataloader --num-workers 0
 )
 
-torchrun pretrain_gpt.py "${MODEL[@]}" "${TRAINING[@]}"
+torchrun pretrain_gpt.py "${MODEL[@]}" "${TRAINING[@]}" ${REFTRAIN_SEED:+--seed "$REFTRAIN_SEED"}

@@ -31,4 +31,4 @@ DATA=(
     --no-create-attention-mask-in-dataloader --num-workers 0
 )
 
-torchrun --nproc_per_node 2 pretrain_gpt.py "${MODEL[@]}" "${MOE[@]}" "${TRAINING[@]}" "${DATA[@]}"
+torchrun --nproc_per_node 2 pretrain_gpt.py "${MODEL[@]}" "${MOE[@]}" "${TRAINING[@]}" "${DATA[@]}" ${REFTRAIN_SEED:+--seed "$REFTRAIN_SEED"}

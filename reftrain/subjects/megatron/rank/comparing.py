@@ -75,8 +75,8 @@ def _values_in(nested: Any) -> Iterable[Any]:
     return import_module("megatron.core.dist_checkpointing.dict_utils").nested_values([nested])  # type: ignore[no-any-return]
 
 
-def _start_values(place: _Place, is_gain: bool) -> NDArray[np.float32]:
-    noise = np.random.default_rng(zlib.crc32(place.name.encode())).standard_normal(place.shape, np.float32)
+def _start_values(place: _Place, seed: int, is_gain: bool) -> NDArray[np.float32]:
+    noise = np.random.default_rng([seed, zlib.crc32(place.name.encode())]).standard_normal(place.shape, np.float32)
     values = is_gain + _GAIN_SPREAD * noise if len(place.shape) == 1 else noise / place.shape[-1] ** 0.5
     return torch.from_numpy(values.ravel()[place.whole]).bfloat16().float().numpy()
 
@@ -143,11 +143,12 @@ class Comparing(Listener):
             self._end_if_done()
             return
         self._note("build", [Shard(name, (0, 0), 0, named.tensor) for name, named in adapter.parameters.items()])
+        seed = import_module(TRAINING).get_args().seed
         for master in adapter.masters():
             is_gain = bool(adapter.parameters[master.name].tensor.dim() == 1 and master.values.float().mean() > 0.5)
             values = np.empty(adapter.parameters[master.name].tensor.numel(), np.float32)
             for place in self._places[master.name]:
-                values[place.own] = _start_values(place, is_gain)
+                values[place.own] = _start_values(place, seed, is_gain)
             master.values.copy_(torch.from_numpy(values[master.start : master.stop]))
 
     def phase_started(self, phase: PhaseName) -> None:
