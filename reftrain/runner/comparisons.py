@@ -89,7 +89,7 @@ class Comparisons(ABC):
         return replace(worst, claim=check.rule.claim, details=[*worst.details[:1], *others, *worst.details[1:]])
 
     def _split(self, variant: Variant) -> list[tuple[Variant, Verdict]]:
-        """The smallest parts of the variant that do not pass, and then what is left of it."""
+        """The smallest parts of the variant that do not pass, and the largest that do."""
         verdict = self.compare(variant)
         if verdict.passed:
             return [(variant, verdict)]
@@ -100,29 +100,26 @@ class Comparisons(ABC):
             in_fp32 = self.compare(replace(variant, precision="fp32"))
             if in_fp32.passed:
                 return [(variant, in_fp32)]
-        if self.compare(variant.plain).passed:
-            culprit = fewest(variant, lambda smaller: self.compare(smaller).outcome == verdict.outcome)
-            verdict = self.compare(culprit)
-        else:
-            culprit, verdict = variant, self.compare(variant.plain)
-        if variant.precision == "fp32":
-            verdict = self._second_opinion(culprit, verdict)
-        found = [(culprit, verdict)]
-        if verdict.outcome == "skipped" and len(culprit.settings) > 1:  # they are refused only together
-            found += [one for setting in culprit.settings for one in self._split(replace(culprit, settings=(setting,)))]
-        rest = variant.without(culprit.settings)
-        return found + (self._split(rest) if rest.settings else [])
+        plain = self.compare(variant.plain)
+        if not plain.passed:
+            return [(variant, self._second_opinion(variant, plain))]
+        culprit = fewest(variant, lambda smaller: self.compare(smaller).outcome == verdict.outcome)
+        found = [(culprit, self._second_opinion(culprit, self.compare(culprit)))]
+        # Each of the culprit's settings may have another fault, with the settings that are left.
+        rests = [variant.without([setting]) for setting in culprit.settings]
+        return found + [one for rest in rests if rest.settings for one in self._findings(rest)]
 
-    def _second_opinion(self, variant: Variant, in_fp32: Verdict) -> Verdict:
+    def _second_opinion(self, variant: Variant, first: Verdict) -> Verdict:
         """Some kernels have no fp32 form, and some faults show only in fp32, in which nobody trains."""
-        if in_fp32.size is not None and in_fp32.size <= 2 * TOLERANCES["bf16"]:  # bf16 would not show it
-            return in_fp32
+        would_not_show = first.size is not None and first.size <= 2 * TOLERANCES["bf16"]
+        if variant.precision != "fp32" or would_not_show:
+            return first
         in_bf16 = replace(variant, precision="bf16")
         routed = self.compare(replace(in_bf16, keeps_routing=True))
         # Where fp32 gave no numbers, bf16 judges as it does any such setting, once it has run with the job's routing.
-        if in_fp32.size is None and routed.size is not None and not routed.passed:
+        if first.size is None and routed.size is not None and not routed.passed:
             return self.compare(in_bf16)
-        return routed if routed.passed or in_fp32.outcome == "skipped" else in_fp32
+        return routed if routed.passed or first.outcome == "skipped" else first
 
     def compare(self, variant: Variant) -> Verdict:
         try:

@@ -77,6 +77,11 @@ def test_only_the_fewest_settings_fail_and_one_fault_hides_no_other(tmp_path):
     assert found["c"].size == pytest.approx(0.02)
 
 
+def test_two_faults_that_share_a_setting_are_both_found(tmp_path):
+    found = MadeUp(tmp_path, lambda names, _: 0.1 * ("a" in names) * (("b" in names) + ("c" in names))).not_passed()
+    assert list(found) == ["a", "b", "c"]
+
+
 def test_only_the_thorough_run_meets_every_pair(tmp_path):
     def error_of(names, precision):
         return 0.1 * ("f" in names and "g" in names)
