@@ -92,6 +92,7 @@ class Collector:
         self._ran: set[str] = set()  # tiers
         self._records: dict[tuple[str, str], str] = {}
         self._scopes: dict[str, Scope] = {}  # by group
+        self._first_with: dict[str, str] = {}  # a test's id, by the cause that broke its run
         self._results = Results([], [])
         self._closing_lines: list[str] = []
         self._cut_short: str | None = None  # why some tests may have left no finding
@@ -144,6 +145,18 @@ class Collector:
                 self._ran.add(carried["tier"])
             self._records |= {(finding.group, case): path for case, path in carried["records"].items()}
             self._scopes[finding.group] = self._scopes.get(finding.group, Scope()) + Scope(**carried["scope"])
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
+        """pytest prints each cause of a broken run once. The other tests that it stopped fail unprinted."""
+        finding = getattr(report, "reftrain", {}).get("finding")
+        if not (finding and finding["outcome"] == "no verdict" and report.failed):
+            return None
+        from reftrain.runner.runs import cause_in, tells_of_a_broken_run
+
+        message = "".join(finding["details"][:1])
+        first = self._first_with.setdefault(cause_in(message), report.nodeid)
+        return ("no verdict", "F", "NO VERDICT") if tells_of_a_broken_run(message) and first != report.nodeid else None
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         """pytest also ends this way after an error in collection, and on `pytest.exit`."""

@@ -141,7 +141,7 @@ class Entry:
     checks: list[str]
     cases: list[str]
     count: int
-    claim: str | None  # None where skipped findings share only their reason
+    claim: str | None  # None where findings share only their reason
     details: list[str]
     command: str | None
 
@@ -235,7 +235,7 @@ def summary(results: Results) -> str:
 def fold(findings: Sequence[Finding]) -> list[Entry]:
     alike = defaultdict(list)
     for one in sorted(findings, key=lambda finding: OUTCOMES.index(finding.outcome)):
-        by_reason = one.outcome == "skipped" and one.details
+        by_reason = one.outcome in ("skipped", "no verdict") and one.details
         command = None if one.outcome == "passed" else one.command
         alike[(one.outcome, tuple(one.details), None if by_reason else (one.claim, command))].append(one)
     return [
@@ -246,7 +246,7 @@ def fold(findings: Sequence[Finding]) -> list[Entry]:
             count=len(same),
             claim=_shared(one.claim for one in same),
             details=same[0].details,
-            command=_shared(one.command for one in same),
+            command=same[0].command if same[0].outcome == "no verdict" else _shared(one.command for one in same),
         )
         for same in alike.values()
     ]

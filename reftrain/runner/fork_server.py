@@ -74,7 +74,7 @@ class ForkServer:
         except (EOFError, ConnectionError):
             self._log.seek(0)
             ending = self._log.read().splitlines()[-_LOG_LINES_SHOWN:]
-            raise RunError("\n  ".join(["the ranks could not start:", *ending])) from None
+            raise RunError("\n  ".join([f"the ranks could not start: {''.join(ending[-1:])}", *ending])) from None
         except BaseException:
             channel.close()  # which ends a rank that is waiting for its orders
             raise

@@ -4,6 +4,7 @@ Ranks may be forked here, or started by a launcher on other machines. So they re
 a log, a stack and an ending each. `supervised` is their side of that.
 """
 
+import argparse
 import faulthandler
 import os
 import pickle
@@ -28,6 +29,8 @@ _GRACE_SECONDS = 30  # a launcher needs time to stop its own workers, which are 
 _LAST_WORDS_SECONDS = 1  # the others can report a broken connection before the death that broke it is seen
 _FRAMES_SHOWN, _LOG_LINES_SHOWN = 8, 12
 _WAITING = re.compile(r'File ".*(torch/distributed/|parallel/group\.py|reference/collectives\.py|emulator/nccl\.py)')
+# What a rank hears when a peer has gone. Other machines' clocks may put that before its cause.
+_ECHO = re.compile(r"Connection (closed|reset) by peer|remote process exited|NCCL communicator was aborted")
 _PROGRESS = "reftrain is in the "
 _has_log = False
 
@@ -93,7 +96,7 @@ class Supervisor:
             self._await(
                 lambda: all(self.file(name, "ending").exists() for name in self._running()), _LAST_WORDS_SECONDS
             )
-            cause = min(self._failures(), key=lambda failure: failure[0])[1]
+            cause = min(self._failures(), key=lambda failure: (bool(_ECHO.search(str(failure[1]))), failure[0]))[1]
             raise self._with_account(cause)
         if running and self._is_silent():
             doing = re.findall(f"(?m)^{_PROGRESS}(.*)", _text(self.file(running[0], "log"))) or ["start-up"]
@@ -176,6 +179,11 @@ def _text(path: Path) -> str:
     return path.read_text(errors="replace")
 
 
+def phases_begun(folder: Path) -> int:
+    """How far the furthest rank of a run got."""
+    return max((_text(log).count(_PROGRESS) for log in folder.glob("*.log")), default=0)
+
+
 def _stack(file: Path) -> tuple[str, ...]:
     """The main thread's, innermost first."""
     main = next((thread for thread in _text(file).split("\n\n") if " in supervised\n" in f"{thread}\n"), "")
@@ -231,8 +239,17 @@ def supervised(main: Callable[[], object], folder: Path, *, has_log: bool = True
 def _as_reported(error: BaseException, rank: str) -> Exception:
     if isinstance(error, ReftrainError | BrokenPipeError):
         return error
-    cause = traceback.format_exception_only(error) if _has_log else ["\n", *traceback.format_exception(error)]
-    return RunError(f"rank {rank} failed: {''.join(cause)}")
+    cause = _in_words(error) if _has_log else "".join(["\n", *traceback.format_exception(error)])
+    return RunError(f"rank {rank} failed: {cause}")
+
+
+def _in_words(error: BaseException) -> str:
+    """argparse exits with a mere number, and a bare assertion has only its line."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code is argparse.ArgumentParser.error.__code__:
+            return str(frame.f_locals["message"])
+    line = "" if str(error) else f": {traceback.extract_tb(error.__traceback__)[-1].line}"
+    return "".join(traceback.format_exception_only(error)).rstrip() + line
 
 
 def report_progress(doing: str) -> None:

@@ -1,5 +1,6 @@
 """A broken rank fails its run alone, says why, and leaves no process behind."""
 
+import argparse
 import ctypes
 import os
 import signal
@@ -102,6 +103,21 @@ def dies_unnoticed_at_first(folder, rendezvous):
 def test_a_death_is_the_cause_even_if_its_effect_is_heard_of_first(tmp_path):
     with pytest.raises(RunError, match=r"^rank 1 was killed"):
         run_ranks(partial(dies_unnoticed_at_first, tmp_path), 2, timeout=120)
+
+
+def breaks_in_few_words(how, rendezvous):
+    if os.environ["RANK"] == "0":
+        raise RuntimeError("[gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:9")
+    time.sleep(0.1)
+    if how == "flag":
+        argparse.ArgumentParser().parse_args(["--novel"])
+    assert not how
+
+
+@pytest.mark.parametrize(("how", "cause"), [("flag", "unrecognized arguments: --novel"), ("bare", "assert not how")])
+def test_the_cause_is_in_words_and_never_a_closed_connection(tmp_path, how, cause):
+    with pytest.raises(RunError, match=f"^rank 1 failed: .*{cause}"):
+        run_ranks(partial(breaks_in_few_words, how), 2, logs=tmp_path, timeout=120)
 
 
 def plod(rendezvous):

@@ -17,6 +17,7 @@ from reftrain.subjects.megatron.estimate.explain import LOAD_FIX
 from reftrain.subjects.megatron.fit.job import TracedJob, read_job
 from reftrain.subjects.megatron.fit.runs import Tracing
 from reftrain.subjects.megatron.fit.traces import Failure, Outcome, Trace
+from reftrain.subjects.megatron.logs.tracebacks import with_engine_hint
 from reftrain.subjects.megatron.releases.known import newer_than_known
 from reftrain.subjects.megatron.releases.sources import (
     Source,
@@ -119,11 +120,14 @@ def _accepted(job: TracedJob, tracing: Tracing, megatron: Source, *, is_from_a_l
 
 
 def _error_for(failure: Failure, megatron: Source, log: Path) -> ReftrainError:
+    message = f"{failure.message}\nThe log is {log}"
+    if log.exists():
+        message = with_engine_hint(message, log.read_text(errors="replace"), "--transformer-engine")
     if failure.phase == "emulator":
-        return RunError(f"cannot trace this job: {failure.message}\nThe log is {log}")
+        return RunError(f"cannot trace this job: {message}")
     if failure.phase in ("parser", "build"):
-        return InputError(f"{megatron} refuses this job: {failure.message}\nThe log is {log}")
-    return RunError(f"{megatron} broke in the traced {failure.phase}: {failure.message}\nThe log is {log}")
+        return InputError(f"{megatron} refuses this job: {message}")
+    return RunError(f"{megatron} broke in the traced {failure.phase}: {message}")
 
 
 def _name(job: TracedJob, start: str) -> str:

@@ -10,13 +10,15 @@ from pathlib import Path
 from filelock import FileLock
 
 import reftrain
-from reftrain.errors import InputError, RunError
+from reftrain.errors import CheckError, InputError, RunError
 from reftrain.runner.leases import lease, visible_gpus
 from reftrain.runner.ranks import local_ranks
+from reftrain.runner.runs import cause_in
 from reftrain.runner.settings import Settings, split_words
 from reftrain.runner.supervisor import LAUNCHER, Start, Supervisor, start_command
 from reftrain.subjects.megatron.job.job import Job
 from reftrain.subjects.megatron.logs.stdout import read_log
+from reftrain.subjects.megatron.logs.tracebacks import log_with, with_engine_hint
 from reftrain.subjects.megatron.rank.hooks import Listener
 from reftrain.subjects.megatron.rank.main import Command, InRank
 from reftrain.subjects.megatron.rank.start import BOOT, Emulation, environment_with, native_command
@@ -107,8 +109,15 @@ class Ranks:
                 added = {**environment, **leased, **(variables or {})}
                 supervisor.start(start, {name: own | added for name, own in processes.items()})
                 supervisor.wait()
-        except RunError as error:
-            # A launcher's own last words seldom give the cause.
-            endings = (read_log(log).logged for log in sorted(logs.glob("*.log")) if self._launcher)
-            causes = dict.fromkeys(ending.crash for ending in endings if ending and ending.crash)
-            raise type(error)("\n".join([*causes, str(error), *self._hints])) from None
+        except (RunError, CheckError) as error:
+            raise type(error)(self._explained(str(error), logs)) from None
+
+    def _explained(self, message: str, logs: Path) -> str:
+        if self._emulated:
+            log = log_with(cause_in(message), logs) or message  # which has the traceback of an import
+            message = with_engine_hint(message, log, "--reftrain-transformer-engine")
+        # If no rank has told why, a launcher's own last words seldom give the cause.
+        is_untold = self._launcher and not any(logs.glob("rank*.ending"))
+        endings = (read_log(log).logged for log in sorted(logs.glob("*.log")) if is_untold)
+        causes = dict.fromkeys(ending.crash for ending in endings if ending and ending.crash)
+        return "\n".join([*causes, message, *self._hints])

@@ -1,5 +1,6 @@
 """Megatron's runs, on real GPUs or emulated."""
 
+import re
 import shlex
 import shutil
 from collections.abc import Callable
@@ -13,14 +14,16 @@ from reftrain.checks.cases import Case
 from reftrain.checks.known_failures import KnownFailure, read_known_failures
 from reftrain.checks.oracle import too_large_for_oracle
 from reftrain.checks.plan import Check
+from reftrain.checks.verdict import Verdict
+from reftrain.config.arms import Arm
 from reftrain.config.resolve import resolve, trainer_flags
 from reftrain.config.spec import Spec
-from reftrain.errors import InputError, say
+from reftrain.errors import InputError, RunError, say
 from reftrain.record.model import PROBED_PARTS, Record
 from reftrain.record.scope import Scope
 from reftrain.record.stored import read_record, write_record
 from reftrain.runner.leases import visible_gpus
-from reftrain.runner.runs import Runs
+from reftrain.runner.runs import EVERY_RUN, Runs, cause_in
 from reftrain.runner.settings import Settings, Tier
 from reftrain.runner.subject import Subject
 from reftrain.subjects.megatron.job.update import update_of
@@ -35,6 +38,7 @@ from reftrain.subjects.megatron.releases.sources import (
     python_path,
     transformer_engine_source,
 )
+from reftrain.subjects.megatron.suite.broken_start import BrokenStart
 from reftrain.subjects.megatron.suite.cases import ASYNCHRONOUS, STEPS, UNFUSED, cases_of, checks_of, never_gathering
 from reftrain.subjects.megatron.suite.comparisons import MegatronComparisons
 from reftrain.subjects.megatron.suite.expectations import with_expectations
@@ -112,6 +116,8 @@ class Megatron(Subject):
             load_fix=settings.load_fix,
         )
         self._entry = self.job.entry
+        varied = [*UNFUSED, *(self.cases["tp-on"].more_flags if parallel else ())]
+        self._broken_start = BrokenStart(root, self.make, self.job.flags, self.job.gather, varied)
         _ = self.scenario.job_of(self.cases["repeat"]).words  # refuses a value that only running the script could give
 
     def _saver_flags(self) -> list[str]:
@@ -127,6 +133,27 @@ class Megatron(Subject):
         if check and check.kind == "Equivalent":
             return self._scope + Scope([_EQUIVALENTS_RUNS])
         return self._scope
+
+    def __getitem__(self, name: Arm | str) -> Record:
+        self._broken_start.raise_if_found()
+        try:
+            return super().__getitem__(name)
+        except RunError as error:
+            self._broken_start.raise_if_shared(self.cases[str(name)], error)
+            raise
+
+    def judge(self, check: Check) -> Verdict:
+        """Equivalent's jobs are plainer, and may well run when no case does. If they break alike, that is no news."""
+        verdict = super().judge(check)
+        has_run = any(self.comparisons.runs.root.glob("*/record.json"))
+        if check.kind == "Equivalent" and verdict.outcome in ("failed", "no verdict") and not has_run:
+            try:
+                self["scratch-off"]
+            except RunError as error:
+                words = re.sub(r"^\w+: ", "", cause_in(str(error)))  # Equivalent may leave out the exception's kind
+                if str(error).startswith(EVERY_RUN) and words[:100] in verdict.details[0]:
+                    raise
+        return verdict
 
     def known_failure(self, check: Check) -> KnownFailure | None:
         return self._known_failures.get(str(check))

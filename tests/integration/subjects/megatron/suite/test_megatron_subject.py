@@ -75,7 +75,7 @@ def test_the_port_at_which_ranks_meet_is_held_from_the_start():
 @pytest.mark.parametrize(
     ("program", "message"),
     [
-        ("raise KeyError('the cause')", "(?s)broke: rank . failed: KeyError: 'the cause'\n.*log of rank 1"),
+        ("raise KeyError('the cause')", "(?s)every run breaks: rank . failed: KeyError: 'the cause'\n.*log of rank 1"),
         ("import time; time.sleep(600)", r'(?s)no rank made progress for 15 s.*pretrain_gpt.py", line 1'),
     ],
 )
@@ -85,6 +85,40 @@ def test_a_broken_run_gives_its_cause(tmp_path, program, message):
         stand_in(tmp_path, checkout=tmp_path / "fork", ranks=2, timeout=15 if "sleep" in program else 60)(
             "run-sound-repeat"
         )
+
+
+def fork_that_breaks(tmp_path, condition):
+    source = shutil.copytree(CHECKOUT, tmp_path / "fork") / "megatron/training/training.py"
+    crash = f"def train_step(model):\n    if {condition}:\n        raise KeyError('the cause')\n"
+    source.write_text(source.read_text().replace("def train_step(model):\n", crash))
+    return tmp_path / "fork"
+
+
+@pytest.mark.parametrize("workers", [[], ["-n", "2"]], ids=["alone", "xdist"])
+def test_a_broken_start_is_told_once_with_its_flag(run_pytest, tmp_path, workers):
+    fork_that_breaks(tmp_path, "'--novel-fusion' in sys.argv")
+    (tmp_path / "job.sh").write_text("torchrun --nproc_per_node 1 pretrain_gpt.py --num-layers 1 --novel-fusion")
+    options = ["--pyargs", "reftrain.conformance", "-m", "gpu", "-k", "not equivalent", "--basetemp=runs", *workers]
+    options += ["--reftrain-megatron=fork", "--reftrain-launch=job.sh", f"--reftrain-launcher={sys.executable}"]
+    status, output = run_pytest(*options)
+    assert (status, len(output.splitlines()) < 80) == (3, True), output
+    assert "every run breaks, because of --novel-fusion: rank 0 failed: KeyError: 'the cause'" in output
+    assert re.search(r"\b1 failed, .*\d{3} no verdict", output), output
+    assert len(list(tmp_path.glob("runs/reftrain-megatron/*/logs"))) <= 1 + bool(workers)
+
+
+@pytest.mark.parametrize(
+    ("condition", "spared"),
+    [("not args.fp8_param_gather", "scratch-on"), ("'--no-gradient-accumulation-fusion' not in sys.argv", "saver-on")],
+)
+def test_what_breaks_only_some_runs_stops_no_other(tmp_path, monkeypatch, condition, spared):
+    monkeypatch.setattr("reftrain.subjects.megatron.suite.subject.find_spec", lambda name: True)  # as with Apex
+    (tmp_path / "job.sh").write_text("torchrun --nproc_per_node 1 pretrain_gpt.py --num-layers 1")
+    settings = Settings(launch=tmp_path / "job.sh", megatron=str(fork_that_breaks(tmp_path, condition)))
+    subject = Megatron(tmp_path / "runs", "gpu", settings)
+    with pytest.raises(RunError, match=r"^the run scratch-off broke: rank 0 failed: KeyError"):
+        subject["scratch-off"]
+    assert len(subject[spared].steps) == 6
 
 
 def test_the_suite_rediscovers_the_reported_bug_from_logs_alone(run_pytest, tmp_path):
