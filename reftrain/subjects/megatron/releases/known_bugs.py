@@ -1,4 +1,4 @@
-"""The bugs of docs/verdicts.md that give wrong values, by the releases and flags that meet them."""
+"""The bugs of docs/verdicts.md that give wrong values or crash, by the releases and flags that meet them."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -110,6 +110,13 @@ _BUGS = (
         "latent attention with tensor parallelism gets wrong gradients without --sequence-parallel",
     ),
     _Bug(
+        14,
+        range(14, 22),
+        False,
+        lambda flags: "mlp" in flags.words_of("recompute-modules") and not flags.has("disable-bias-linear"),
+        "recomputing a dense MLP that has biases crashes",
+    ),
+    _Bug(
         15,
         range(16, 22),
         False,
@@ -122,6 +129,13 @@ _BUGS = (
         False,
         lambda flags: bool(flags.get("mtp-num-layers")) and flags.parallel_size("context") > 1,
         "context parallelism changes the gradients of MTP's loss",
+    ),
+    _Bug(
+        16,
+        range(14, 19),
+        False,
+        lambda flags: bool(flags.get("mtp-num-layers")) and flags.has("calculate-per-token-loss"),
+        "a per-token loss changes the gradients of MTP's loss",
     ),
     _Bug(
         17,
