@@ -129,12 +129,13 @@ class Comparing(Listener):
     def built(self, model: Model) -> None:
         adapter = self._adapter
         adapter.found(model)
-        described = {
-            id(sharded.data): sharded
-            for chunk in adapter.chunks
-            for sharded in _values_in(chunk.sharded_state_dict())
-            if hasattr(sharded, "key")
-        }
+        try:
+            for_checkpoints = [chunk.sharded_state_dict() for chunk in adapter.chunks]
+        except _REFUSALS as error:
+            raise CheckError(
+                f"Megatron accepts it, and then cannot save it as torch_dist: {describe(error)}"
+            ) from error
+        described = {id(sharded.data): sharded for sharded in _values_in(for_checkpoints) if hasattr(sharded, "key")}
         self._places = {
             name: list(_places_of(described[id(named.tensor)])) for name, named in adapter.parameters.items()
         }

@@ -47,6 +47,11 @@ def _has_experts_in_the_dense_buffer(flags: Flags) -> bool:
     return flags.has("num-experts") and flags.parallel_size("expert-model") == 1 and is_split_otherwise
 
 
+def _has_a_spare_output_weight(flags: Flags) -> bool:
+    is_tied = not flags.has("untie-embeddings-and-output-weights")
+    return is_tied and bool(flags.get("mtp-num-layers")) and flags.parallel_size("pipeline-model") > 1
+
+
 _MASTERS = "the masters are built from FP8 weights, in spite of --load-main-params-from-ckpt"
 _BUGS = (
     _Bug(
@@ -150,6 +155,9 @@ _BUGS = (
         False,
         _has_experts_in_the_dense_buffer,
         "experts get wrong gradients if their tensor-parallel size is not the model's, without expert parallelism",
+    ),
+    _Bug(
+        20, range(16, 22), False, _has_a_spare_output_weight, "tied embeddings with MTP and a pipeline cannot be saved"
     ),
 )
 
