@@ -27,6 +27,7 @@ POLL_SECONDS = 0.03
 LAUNCHER = "the launcher"
 _GRACE_SECONDS = 30  # a launcher needs time to stop its own workers, which are out of our reach
 _LAST_WORDS_SECONDS = 1  # the others can report a broken connection before the death that broke it is seen
+_STANDSTILL_SECONDS = 3
 _FRAMES_SHOWN, _LOG_LINES_SHOWN = 8, 12
 _WAITING = re.compile(r'File ".*(torch/distributed/|parallel/group\.py|reference/collectives\.py|emulator/nccl\.py)')
 # What a rank hears when a peer has gone. Other machines' clocks may put that before its cause.
@@ -65,7 +66,8 @@ class Supervisor:
     def __init__(self, folder: Path, timeout: float | None = None, *, has_logs: bool = True) -> None:
         self.processes: dict[str, Process] = {}
         self._folder, self._timeout, self._has_logs = folder, timeout, has_logs
-        self._logged_bytes, self._heard = 0, time.monotonic()
+        self._logged_bytes = 0
+        self._heard = self._last_moved = time.monotonic()
         self._is_stopped = False
 
     def __enter__(self) -> Self:
@@ -79,7 +81,8 @@ class Supervisor:
 
     def start(self, start: Start, environments: Mapping[str, Mapping[str, str]]) -> None:
         """One process for each name, which is "rank N" or LAUNCHER."""
-        for stale in [*self._folder.glob("rank*.ending"), *(self.file(name, "log") for name in environments)]:
+        marks = [*self._folder.glob("rank*.ending"), *self._folder.glob("rank*.stuck")]
+        for stale in [*marks, *(self.file(name, "log") for name in environments)]:
             stale.unlink(missing_ok=True)
         for name, environment in environments.items():
             self.processes[name] = start(environment, self.file(name, "log") if self._has_logs else None)
@@ -98,6 +101,8 @@ class Supervisor:
             )
             cause = min(self._failures(), key=lambda failure: (bool(_ECHO.search(str(failure[1]))), failure[0]))[1]
             raise self._with_account(cause)
+        if running and self._is_deadlocked(running):
+            raise self._with_account(HangError("every rank waits in a collective for another"))
         if running and self._is_silent():
             doing = re.findall(f"(?m)^{_PROGRESS}(.*)", _text(self.file(running[0], "log"))) or ["start-up"]
             raise self._with_account(HangError(f"no rank made progress for {self._timeout:g} s, in the {doing[-1]}"))
@@ -133,6 +138,12 @@ class Supervisor:
                 if process.poll() is None:
                     with suppress(ProcessLookupError):
                         os.kill(process.pid, number)
+
+    def _is_deadlocked(self, running: Sequence[str]) -> bool:
+        """A mark may be out of date, so all must last until each rank has looked again."""
+        if not all(self.file(name, "stuck").exists() for name in running):
+            self._last_moved = time.monotonic()
+        return time.monotonic() - self._last_moved > 2 * _STANDSTILL_SECONDS
 
     def _is_silent(self) -> bool:
         if self._timeout is None or not self._has_logs:
@@ -207,6 +218,7 @@ def supervised(main: Callable[[], object], folder: Path, *, has_log: bool = True
     _has_log = has_log
     rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or "0"
     threading.Thread(target=_die_with, args=[os.getppid()], daemon=True).start()
+    threading.Thread(target=_mark_while_stuck, args=[folder / f"rank{rank}.stuck"], daemon=True).start()
     stack = folder / f"rank{rank}.stack"
     if has_log:
         # These write the stack even if the rank hangs with the GIL.
@@ -256,6 +268,19 @@ def report_progress(doing: str) -> None:
     """In a rank. It does nothing unless a supervisor reads the log."""
     if _has_log:
         sys.stderr.write(f"{_PROGRESS}{doing}\n")  # in one piece, for a launcher that joins the ranks' logs
+
+
+def _mark_while_stuck(mark: Path) -> None:
+    """Only an emulated collective is sure to end at once when every rank has come to it."""
+    main = threading.main_thread().ident or 0
+    while True:
+        used = time.process_time()
+        time.sleep(_STANDSTILL_SECONDS)
+        is_idle = time.process_time() - used < _STANDSTILL_SECONDS / 50
+        if is_idle and sys._current_frames()[main].f_code.co_qualname == "Exchange.land":
+            mark.touch()
+        else:
+            mark.unlink(missing_ok=True)
 
 
 def _die_with(parent: int) -> None:

@@ -91,6 +91,26 @@ def test_a_failure_gives_its_first_cause_and_every_ranks_stack_and_log(tmp_path,
     eventually(lambda: not alive(pids))
 
 
+def wait_for_each_other(late_by, rendezvous):
+    import torch
+    import torch.distributed as dist
+
+    from reftrain import emulator
+
+    emulator.install()
+    rank = int(os.environ["RANK"])
+    dist.init_process_group("nccl", rendezvous, world_size=2, rank=rank)
+    time.sleep(rank * late_by)
+    dist.all_reduce(torch.ones(1 if late_by else 1 + rank, device="cuda"))
+    torch.cuda.synchronize()
+
+
+def test_emulated_ranks_that_wait_for_each_other_do_not_wait_for_the_timeout(tmp_path):
+    with pytest.raises(RunError, match="every rank waits in a collective for another"):
+        run_ranks(partial(wait_for_each_other, 0), 2, logs=tmp_path, timeout=120)
+    run_ranks(partial(wait_for_each_other, 14), 2, logs=tmp_path, timeout=120)
+
+
 def dies_unnoticed_at_first(folder, rendezvous):
     (folder / os.environ["RANK"]).touch()
     eventually(lambda: (folder / "0").exists() and (folder / "1").exists())
