@@ -72,7 +72,8 @@ def launch_triton(kernel: Any, grid: Any, launcher: str | None, /, *args: Any, *
     if MEMORY.tracing and name != _ROUTING_PADDING:
         return  # its caller has allocated its outputs
     arguments = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
-    check_tensors(f"the Triton kernel {name}", arguments.values())
+    # Megatron may give this count in pinned host memory, which a GPU can read.
+    check_tensors(f"the Triton kernel {name}", [value for key, value in arguments.items() if key != "num_out_tokens"])
     has_twin = name in TWINS and all(arguments.get(option, usual) is usual for option, usual in _USUAL.items())
     if has_twin and (launcher is None or _is_checked(name, function.__code__.co_filename, launcher)):
         launch = Launch(arguments, grid)
