@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -33,6 +34,20 @@ class RunError(ReftrainError):
 
 class HangError(RunError):
     pass
+
+
+EVERY_RUN = "every run breaks"
+_BROKEN = re.compile(rf"(?:the run .+? broke|{EVERY_RUN}(?:, because of \S+)?): ")
+
+
+def tells_of_a_broken_run(message: str) -> bool:
+    return bool(_BROKEN.search(message.partition("\n")[0]))
+
+
+def cause_in(message: str) -> str:
+    """Without the run, the rank and our hints, so that runs which break alike give the same."""
+    cause = _BROKEN.split(message.partition("\n")[0])[-1]
+    return re.sub(r"^(rank \d+ (failed: )?|the ranks could not start: )| \(inside .*\)$", "", cause)
 
 
 def say(message: str) -> None:

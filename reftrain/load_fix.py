@@ -5,7 +5,7 @@
 
 Or call `install()` before the load. No file is edited, and the repairs act only in a load.
 Each repair first compares the code that it would change with the releases that it was written for: Megatron 0.14
-to 0.21, and Transformer Engine 2.3 to 2.21. If that code differs, the repair stays out and says so.
+to 0.21, and Transformer Engine 2.3 to 2.22. If that code differs, the repair stays out and says so.
 
 This file imports nothing else of reftrain, so that it can be copied.
 """

@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 
 from reftrain.conformance.options import PREFIX, megatron_tier, report_folder, settings_of, why_not_here
-from reftrain.errors import InputError, ReftrainError, RunError
+from reftrain.errors import InputError, ReftrainError, RunError, cause_in, tells_of_a_broken_run
 from reftrain.files import write_text
 from reftrain.record.scope import Scope
 from reftrain.report.files import write_reports
@@ -152,8 +152,6 @@ class Collector:
         finding = getattr(report, "reftrain", {}).get("finding")
         if not (finding and finding["outcome"] == "no verdict" and report.failed):
             return None
-        from reftrain.runner.runs import cause_in, tells_of_a_broken_run
-
         message = "".join(finding["details"][:1])
         first = self._first_with.setdefault(cause_in(message), report.nodeid)
         return ("no verdict", "F", "NO VERDICT") if tells_of_a_broken_run(message) and first != report.nodeid else None

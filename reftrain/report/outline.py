@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import get_args
 
 from reftrain.checks.peaks import first_telling_step
+from reftrain.errors import cause_in, tells_of_a_broken_run
 from reftrain.record.explanation import Explanation
 from reftrain.record.model import Record, mib
 from reftrain.record.scope import Scope
@@ -237,7 +238,9 @@ def fold(findings: Sequence[Finding]) -> list[Entry]:
     for one in sorted(findings, key=lambda finding: OUTCOMES.index(finding.outcome)):
         by_reason = one.outcome in ("skipped", "no verdict") and one.details
         command = None if one.outcome == "passed" else one.command
-        alike[(one.outcome, tuple(one.details), None if by_reason else (one.claim, command))].append(one)
+        is_broken = by_reason and one.outcome == "no verdict" and tells_of_a_broken_run(one.details[0])
+        details = (cause_in(one.details[0]),) if is_broken else tuple(one.details)
+        alike[(one.outcome, details, None if by_reason else (one.claim, command))].append(one)
     return [
         Entry(
             same[0].outcome,

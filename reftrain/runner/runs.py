@@ -1,7 +1,6 @@
 """Runs that several tests need, each made once."""
 
 import pickle
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -11,19 +10,6 @@ from filelock import FileLock
 from reftrain.errors import ReftrainError, RunError
 from reftrain.record.model import Record
 from reftrain.record.stored import read_record
-
-EVERY_RUN = "every run breaks"
-_BROKEN = re.compile(rf"(?:the run .+? broke|{EVERY_RUN}(?:, because of \S+)?): ")
-
-
-def tells_of_a_broken_run(message: str) -> bool:
-    return bool(_BROKEN.search(message.partition("\n")[0]))
-
-
-def cause_in(message: str) -> str:
-    """Without the run, the rank and our hints, so that runs which break alike give the same."""
-    cause = _BROKEN.split(message.partition("\n")[0])[-1]
-    return re.sub(r"^(rank \d+ (failed: )?|the ranks could not start: )| \(inside .*\)$", "", cause)
 
 
 def make_once(folder: Path, make: Callable[[], None]) -> None:

@@ -11,8 +11,8 @@ from reftrain.checks.cases import Case
 from reftrain.config.arms import Arm
 from reftrain.config.flags import Flags, without
 from reftrain.config.spec import Gather
-from reftrain.errors import HangError, RunError
-from reftrain.runner.runs import EVERY_RUN, cause_in, make_once
+from reftrain.errors import EVERY_RUN, HangError, RunError, cause_in
+from reftrain.runner.runs import make_once
 from reftrain.runner.supervisor import phases_begun
 from reftrain.subjects.megatron.logs.tracebacks import frames_in, log_with
 

@@ -10,10 +10,9 @@ from pathlib import Path
 from filelock import FileLock
 
 import reftrain
-from reftrain.errors import CheckError, InputError, RunError
+from reftrain.errors import CheckError, InputError, RunError, cause_in
 from reftrain.runner.leases import lease, visible_gpus
 from reftrain.runner.ranks import local_ranks
-from reftrain.runner.runs import cause_in
 from reftrain.runner.settings import Settings, split_words
 from reftrain.runner.supervisor import LAUNCHER, Start, Supervisor, start_command
 from reftrain.subjects.megatron.job.job import Job

@@ -18,12 +18,12 @@ from reftrain.checks.verdict import Verdict
 from reftrain.config.arms import Arm
 from reftrain.config.resolve import resolve, trainer_flags
 from reftrain.config.spec import Spec
-from reftrain.errors import InputError, RunError, say
+from reftrain.errors import EVERY_RUN, InputError, RunError, cause_in, say
 from reftrain.record.model import PROBED_PARTS, Record
 from reftrain.record.scope import Scope
 from reftrain.record.stored import read_record, write_record
 from reftrain.runner.leases import visible_gpus
-from reftrain.runner.runs import EVERY_RUN, Runs, cause_in
+from reftrain.runner.runs import Runs
 from reftrain.runner.settings import Settings, Tier
 from reftrain.runner.subject import Subject
 from reftrain.subjects.megatron.job.update import update_of

@@ -1,0 +1,46 @@
+"""What is read from a broken run: its cause, the flags to suspect, and whether another Transformer Engine may help."""
+
+import pytest
+
+from reftrain.config.flags import Flags
+from reftrain.errors import cause_in
+from reftrain.report.outline import fold
+from reftrain.report.results import Finding
+from reftrain.subjects.megatron.logs.tracebacks import with_engine_hint
+from reftrain.subjects.megatron.suite.broken_start import suspects
+
+FLAGS = Flags([], ["--num-layers", "2", "--qk-clip", "--softmax-type", "learnable", "--no-rope-fusion", "--lr", "1"])
+
+
+def traceback_through(*files):
+    return "".join(f'  File "{file}", line 2, in forward\n' for file in files)
+
+
+def test_suspects_come_from_the_cause_and_from_the_code_on_its_way(tmp_path):
+    (tmp_path / "attention.py").write_text("if config.qk_clip:\n    attend()\nif args.lr: pass\n")
+    assert suspects(FLAGS, "attention with NVTE_LEARNABLE_SOFTMAX", "") == ["softmax-type"]
+    assert suspects(FLAGS, "no kernel", traceback_through(tmp_path / "attention.py")) == ["qk-clip"]
+
+
+@pytest.mark.parametrize(
+    ("files", "is_hinted"),
+    [
+        (["/a/megatron/mlp.py", "/b/transformer_engine/linear.py", "/c/torch/_ops.py"], True),
+        (["/a/megatron/core/extensions/transformer_engine.py"], True),
+        (["/b/transformer_engine/distributed.py", "/a/megatron/mlp.py"], False),
+        ([], False),
+    ],
+)
+def test_only_a_break_inside_transformer_engine_names_its_option(files, is_hinted):
+    first, rest = with_engine_hint("rank 1 failed: KeyError\nits stack", traceback_through(*files), "--it").splitlines()
+    assert ("--it chooses another" in first, cause_in(first), rest) == (is_hinted, "KeyError", "its stack")
+
+
+def test_runs_that_break_alike_are_one_entry_of_a_report():
+    messages = [
+        "the run a broke: rank 0 failed: A\nlog a",
+        "the run b broke: rank 1 failed: A\nlog b",
+        "the run c broke: C",
+    ]
+    findings = [Finding("job", "Run", text[8], "sound", "no verdict", [text], f"pytest {text[8]}") for text in messages]
+    assert [(entry.cases, entry.command) for entry in fold(findings)] == [(["a", "b"], "pytest a"), (["c"], "pytest c")]
