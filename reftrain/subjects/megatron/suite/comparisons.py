@@ -33,6 +33,8 @@ _UNCOMPARABLE = """moe-input-jitter-eps moe-router-force-load-balancing moe-expe
     exp-avg-dtype exp-avg-sq-dtype optimizer lr-wsd-decay-iters lr-wsd-decay-samples decoupled-min-lr"""
 # It forbids some fusions, and rounding is allowed for anyway.
 _NEEDLESS = "deterministic-mode"
+# Megatron refuses these beside a schedule in iterations.
+_NO_OWN_SCHEDULE = without("train-samples", "lr-decay-samples", "lr-warmup-samples", "lr-warmup-fraction")
 _NO_DROPOUT = ("--hidden-dropout", "0", "--attention-dropout", "0")
 _NOT_IN_FP8 = without("fp8-format", "fp8-recipe", "moe-router-padding-for-fp8")
 _PADDED = """--use-distributed-optimizer --overlap-grad-reduce --ddp-pad-buckets-for-high-nccl-busbw"""
@@ -94,6 +96,7 @@ class MegatronComparisons(Comparisons):
     def job_of(self, variant: Variant) -> Job:
         job = self._scenarios[variant.model].job_of(Case("plain", Arm("off"), 2))
         widest = max(2, job.size("tensor-model")) * job.flags.get("make-vocab-size-divisible-by", 128)
+        job = job.with_flags(_NO_OWN_SCHEDULE)
         job = job.with_flags(
             plainest(job.flags), without(*_UNCOMPARABLE.split(), _NEEDLESS), _NO_DROPOUT, TWO_STEPS, variant.flags
         )

@@ -36,6 +36,14 @@ def test_the_default_run_tries_each_setting_on_four_ranks_at_most():
     assert set(map(str, comparisons.checks)) <= set(possible_checks())
 
 
+def test_a_schedule_in_samples_gives_way_to_two_steps(tmp_path):
+    in_samples = LARGE.replace("--train-iters 1000", "--train-samples 512000 --lr-warmup-samples 5120")
+    (tmp_path / "job.sh").write_text(in_samples.replace("\n", " "))
+    comparisons = comparisons_of(tmp_path / "job.sh")
+    words = comparisons.job_of(comparisons.variants("script")[0]).words
+    assert ("--train-iters" in words, [word for word in words if word.endswith("-samples")]) == (True, [])
+
+
 def test_a_script_is_tried_whole_against_its_own_plainest_form_and_small_on_real_gpus_too(tmp_path):
     (tmp_path / "job.sh").write_text(LARGE.replace("\n", " "))
     comparisons = comparisons_of(tmp_path / "job.sh", emulated=False)
