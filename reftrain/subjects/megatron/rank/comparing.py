@@ -235,9 +235,9 @@ class Comparing(Listener):
         innermost = traceback.extract_tb(error.__traceback__)[-1]
         if innermost.filename.startswith(str(Path(reftrain.__file__).parent)):
             return False
-        is_deliberate = (
-            isinstance(error, _REFUSALS) and bool(str(error)) and (innermost.line or "").startswith(("assert", "raise"))
-        )
+        # The line of a long assertion may be any of its lines.
+        is_stated = isinstance(error, AssertionError) or (innermost.line or "").startswith("raise")
+        is_deliberate = isinstance(error, _REFUSALS) and bool(str(error)) and is_stated
         if isinstance(error, SystemExit) or _NO_KERNEL in str(error) or (is_deliberate and not self._has_stepped):
             raise InputError(f"Megatron refuses it: {describe(error)}") from error
         raise CheckError(f"Megatron accepts it, and then crashes: {describe(error)}") from error

@@ -112,6 +112,7 @@ class MegatronComparisons(Comparisons):
             job = job.with_flags(_NOT_IN_FP8, without("bf16") if variant.precision == "fp32" else [])
         dense = job.size("tensor-model") * job.size("context") * job.stages
         of_experts = job.size("expert-model") * job.size("expert-tensor") * job.stages
+        of_experts *= job.flags.value("num-distributed-optimizer-instances")
         ranks = math.lcm(dense * math.lcm(*(setting.replicas for setting in variant.settings)), of_experts)
         # Megatron pads the vocabulary to a multiple of this and of the tensor-parallel size.
         padding = ["--make-vocab-size-divisible-by", str(widest // job.size("tensor-model"))]
