@@ -25,18 +25,25 @@ def _title(name: str) -> str:
     return next((title + name.removeprefix(kind) for kind, title in _KINDS.items() if name.startswith(kind)), name)
 
 
-def _tensor_differences(expected: State, found: State) -> Iterator[Difference]:
-    for name in sorted(expected.sketches.keys() ^ found.sketches.keys()):
-        yield math.inf, f"only one of the runs has {_title(name)}"
+def _tensor_errors(expected: State, found: State) -> dict[str, float]:
+    """Of the tensors that both have."""
     sizes = {name: math.hypot(*sketch) for name, sketch in expected.sketches.items()}
     floors = {
         kind: _FLOOR * max((sizes[name] for name in sizes if name.startswith(kind)), default=0) for kind in _KINDS
     }
+    errors = {}
     for name in sorted(expected.sketches.keys() & found.sketches.keys()):
         if not name.startswith(_SQUARES):
             floor = next((floor for kind, floor in floors.items() if name.startswith(kind)), 0)
-            error = relative(math.dist(found.sketches[name], expected.sketches[name]), max(sizes[name], floor))
-            yield error, f"{_title(name)} differs {off_by(error)}"
+            errors[name] = relative(math.dist(found.sketches[name], expected.sketches[name]), max(sizes[name], floor))
+    return errors
+
+
+def _tensor_differences(expected: State, found: State) -> Iterator[Difference]:
+    for name in sorted(expected.sketches.keys() ^ found.sketches.keys()):
+        yield math.inf, f"only one of the runs has {_title(name)}"
+    for name, error in _tensor_errors(expected, found).items():
+        yield error, f"{_title(name)} differs {off_by(error)}"
 
 
 def differences(plain: Record, run: Record) -> list[Difference]:
@@ -59,9 +66,9 @@ def differences(plain: Record, run: Record) -> list[Difference]:
     return _largest_first(sized) + _largest_first(copies)
 
 
-def gradients_differ(plain: Record, run: Record, tolerance: float) -> bool:
-    found = _tensor_differences(plain.states[-1], run.states[-1])
-    return any(error > tolerance and text.startswith(_KINDS["exp_avg."]) for error, text in found)
+def differing_gradients(plain: Record, run: Record, tolerance: float) -> set[str]:
+    errors = _tensor_errors(plain.states[-1], run.states[-1])
+    return {name for name, error in errors.items() if name.startswith("exp_avg.") and not error <= tolerance}
 
 
 def _largest_first(found: list[Difference]) -> list[Difference]:

@@ -12,7 +12,7 @@ from reftrain.checks.equivalence import (
     BETWEEN_TRAINERS,
     BF16_ROUNDING,
     TOLERANCES,
-    gradients_differ,
+    differing_gradients,
     is_equivalent,
     same_numbers,
 )
@@ -96,7 +96,7 @@ class Comparisons(ABC):
         # A sum in another order moves a bf16 result by its last bit. In fp32 that cannot hide a fault.
         # A whole update is as small as that, so the difference must begin in a gradient.
         is_small = variant.precision == "recipe" and (verdict.size or math.inf) <= BF16_ROUNDING
-        if is_small and gradients_differ(self[variant.plain], self[variant], TOLERANCES["recipe"]):
+        if is_small and self._differing(variant, TOLERANCES["recipe"]):
             in_fp32 = self.compare(replace(variant, precision="fp32"))
             if in_fp32.passed:
                 return [(variant, in_fp32)]
@@ -115,11 +115,18 @@ class Comparisons(ABC):
         if variant.precision != "fp32" or would_not_show:
             return first
         in_bf16 = replace(variant, precision="bf16")
-        routed = self.compare(replace(in_bf16, keeps_routing=True))
-        # Where fp32 gave no numbers, bf16 judges as it does any such setting, once it has run with the job's routing.
-        if first.size is None and routed.size is not None and not routed.passed:
-            return self.compare(in_bf16)
-        return routed if routed.passed or first.outcome == "skipped" else first
+        routed = replace(in_bf16, keeps_routing=True)
+        second = self.compare(routed)
+        if second.passed or second.size is None:
+            return second if second.passed or first.outcome == "skipped" else first
+        # Rounding may have changed a route. That leaves most gradients alone, and cannot if all experts are used.
+        is_another_error = first.size is None or (
+            self._differing(variant, 2 * TOLERANCES["bf16"]) - self._differing(routed, TOLERANCES["bf16"])
+        )
+        return self.compare(in_bf16) if is_another_error else first
+
+    def _differing(self, variant: Variant, tolerance: float) -> set[str]:
+        return differing_gradients(self[variant.plain], self[variant], tolerance)
 
     def compare(self, variant: Variant) -> Verdict:
         try:

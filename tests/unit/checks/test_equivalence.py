@@ -166,6 +166,17 @@ def test_a_fault_that_needs_uneven_routing_is_not_excused(tmp_path, results, pas
     assert list(Routed(tmp_path, results).not_passed()) == ([] if passes else ["a"])
 
 
+def test_a_changed_route_does_not_confirm_a_fault_that_is_only_in_fp32(tmp_path):
+    class Flipping(MadeUp):
+        def make(self, variant, path):
+            is_tried = "a" in str(variant).split("+")
+            in_fp32 = is_tried and variant.precision == "fp32"
+            dense = {"exp_avg.attention": [1.0 + in_fp32] * 8}
+            write_record(record(0.4 * (in_fp32 or (is_tried and variant.keeps_routing)), sketches=dense), path)
+
+    assert Flipping(tmp_path, None).not_passed() == {}
+
+
 @pytest.mark.parametrize(
     ("run", "problem"),
     [
