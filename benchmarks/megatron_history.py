@@ -114,7 +114,7 @@ BUGS = (
         "866efa4993",
         "a load dequantizes every FP8 weight up front",
         "memory-gather-cost-resume-on",
-        "dequantize",
+        "the peak is in the load",
     ),
     Bug(
         "5047",
@@ -135,7 +135,7 @@ BUGS = (
         "32a03b77c5",
         "a fully reshardable save ignores the padding at a bucket's end",
         "equivalent-checkpoint-gpt",
-        "differs from the saved one",
+        "load at step 2: exp_avg",
     ),
     Bug(
         "2237",
