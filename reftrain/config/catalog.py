@@ -159,7 +159,7 @@ pattern  |                         | no-rope-freq window-attn-skip-freq linear-a
                                      rmsnorm-impl=te
 -        | tuning                  | mup-* qk-clip-* mtp-loss-scaling-factor mtp-ce-* mtp-kd-*
                                      original-max-position-embeddings activation-offload-fraction
-                                     min-offloaded-tensor-size
+whole    | tuning                  | min-offloaded-tensor-size
 # Experts
 count    | honoured                | num-experts moe-ffn-hidden-size moe-router-topk=2 moe-router-num-groups
                                      moe-router-group-topk

@@ -20,6 +20,7 @@ from reftrain.emulator.kernels import (
     APEX_WEIGHT_GRADIENT,
     TRANSFORMER_ENGINE,
     attention,
+    layers,
     outputs_only,
 )
 from reftrain.emulator.kernels.twins import launch_triton
@@ -97,11 +98,6 @@ class _FlashAttentionsRecord(metadata.Distribution):
 
 def _add_what_only_traces_have() -> None:
     _add_module("transformer_engine_torch", TRANSFORMER_ENGINE | outputs_only.TRANSFORMER_ENGINE)
-    for name in ("apex", "apex.normalization.fused_layer_norm"):
-        _add_module(name, {})
-    monkeypatch(
-        sys.modules["apex.normalization.fused_layer_norm"], FusedLayerNormAffineFunction=outputs_only.ApexLayerNorm
-    )
     sys.meta_path.insert(0, _FlashAttentionsRecord())
     for name in ("flash_attn", "flash_attn.flash_attn_interface", "flash_attn_2_cuda"):
         _add_module(name, attention.FLASH_INTERFACE)
@@ -126,6 +122,9 @@ def install() -> None:
         _add_module("transformer_engine_torch", TRANSFORMER_ENGINE)
         backends = "transformer_engine.pytorch.attention.dot_product_attention.backends"
         after_import(backends, attention.allow_context_parallelism_in_fp32)
+    for name in ("apex", "apex.normalization.fused_layer_norm"):
+        _add_module(name, {})
+    monkeypatch(sys.modules["apex.normalization.fused_layer_norm"], FusedLayerNormAffineFunction=layers.ApexLayerNorm)
     _add_module("fused_weight_gradient_mlp_cuda", APEX_WEIGHT_GRADIENT)
     for name, stand_ins in attention.APEX_SOFTMAXES.items():
         _add_module(name, stand_ins)

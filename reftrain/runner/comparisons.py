@@ -102,14 +102,14 @@ class Comparisons(ABC):
                 return [(variant, in_fp32)]
         plain = self.compare(variant.plain)
         if not plain.passed:
-            return [(variant, self._second_opinion(variant, plain))]
+            return [(variant, self.second_opinion(variant, plain))]
         culprit = fewest(variant, lambda smaller: self.compare(smaller).outcome == verdict.outcome)
-        found = [(culprit, self._second_opinion(culprit, self.compare(culprit)))]
+        found = [(culprit, self.second_opinion(culprit, self.compare(culprit)))]
         # Each of the culprit's settings may have another fault, with the settings that are left.
         rests = [variant.without([setting]) for setting in culprit.settings]
         return found + [one for rest in rests if rest.settings for one in self._findings(rest)]
 
-    def _second_opinion(self, variant: Variant, first: Verdict) -> Verdict:
+    def second_opinion(self, variant: Variant, first: Verdict) -> Verdict:
         """Some kernels have no fp32 form, and some faults show only in fp32, in which nobody trains."""
         would_not_show = first.size is not None and first.size <= 2 * TOLERANCES["bf16"]
         if variant.precision != "fp32" or would_not_show:
@@ -118,7 +118,8 @@ class Comparisons(ABC):
         routed = replace(in_bf16, keeps_routing=True)
         second = self.compare(routed)
         if second.passed or second.size is None:
-            return second if second.passed or first.outcome == "skipped" else first
+            is_open = first.size is None and second.outcome == "no verdict"
+            return second if second.passed or is_open or first.outcome == "skipped" else first
         # Rounding may have changed a route. That leaves most gradients alone, and cannot if all experts are used.
         is_another_error = first.size is None or (
             self._differing(variant, 2 * TOLERANCES["bf16"]) - self._differing(routed, TOLERANCES["bf16"])

@@ -1,6 +1,7 @@
 """The steps between a model's products."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -114,6 +115,16 @@ def rmsnorm_bwd(
     outs = [like.new_empty(like.shape) for like in (x, gamma)]
     _normalize_backward(dz.contiguous(), x.contiguous(), None, rsigma, gamma, int(zero_centered_gamma), outs)
     return outs
+
+
+class ApexLayerNorm:
+    """torch's own keeps the same tensors for the backward pass."""
+
+    @staticmethod
+    def forward(input: Tensor, weight: Tensor, bias: Tensor, shape: Sequence[int], eps: float) -> Tensor:
+        return torch.nn.functional.layer_norm(input, shape, weight, bias, eps)
+
+    apply = forward
 
 
 # Rotary position embedding.

@@ -1,9 +1,8 @@
 """Kernels that can be traced but not computed. Each allocates what the real one does, and writes nothing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from reftrain.emulator.kernels.quantization import create, operand
@@ -75,13 +74,3 @@ TRANSFORMER_ENGINE: StandIns = {
     **{f"d{name}": _activation_gradient for name in (*_ACTIVATIONS, *_GATED_ACTIVATIONS[:-1])},
     "clamped_dswiglu": _activation_gradient,
 }
-
-
-class ApexLayerNorm:
-    """torch's own keeps the same tensors for the backward pass."""
-
-    @staticmethod
-    def forward(input: Tensor, weight: Tensor, bias: Tensor, shape: Sequence[int], eps: float) -> Tensor:
-        return torch.nn.functional.layer_norm(input, shape, weight, bias, eps)
-
-    apply = forward

@@ -13,7 +13,6 @@ from torch import Tensor
 from reftrain import emulator
 from reftrain.emulator.device import MEMORY
 from reftrain.emulator.refusal import refuse_unless
-from reftrain.emulator.tensors import monkeypatch
 from reftrain.subjects.megatron.fit import inputs
 from reftrain.subjects.megatron.rank.main import import_megatron
 
@@ -22,8 +21,6 @@ def prepare(gpu: str) -> None:
     """In the fork server."""
     emulator.install(gpu, values=False)
     import_megatron()
-    # Offloading pins the rank to the cores beside its GPU.
-    monkeypatch(import_module("megatron.core.pipeline_parallel.utils"), set_ideal_affinity_for_current_gpu=lambda: None)
     inputs.stop()
 
 

@@ -10,7 +10,7 @@ from typing import Self
 
 from reftrain.config import unknown
 from reftrain.config.arms import GATHER
-from reftrain.config.catalog import HYBRID_PATTERNS
+from reftrain.config.catalog import ALTERNATIVES, HYBRID_PATTERNS
 from reftrain.config.flags import Flags, without
 from reftrain.config.launch_files.command import Launch
 from reftrain.config.spec import Gather
@@ -25,6 +25,12 @@ _DETERMINISTIC = {"NCCL_ALGO": "Ring", "NVTE_ALLOW_NONDETERMINISTIC_ALGO": "0", 
 _PLACEMENT = re.compile(r"(LOCAL_|NODE_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_\w+|CUDA_VISIBLE_DEVICES")
 
 
+def _said_otherwise_by(layer: Sequence[str]) -> list[str]:
+    """A layer's --train-iters replaces the --train-samples of those below it."""
+    given = {word.removeprefix("--").partition("=")[0] for word in layer if word.startswith("--")}
+    return [name for names in ALTERNATIVES if given & set(names) for name in names if name not in given]
+
+
 @dataclass(frozen=True)
 class Job:
     """Flags that reftrain does not know pass through, for Megatron's own parser to judge."""
@@ -34,7 +40,8 @@ class Job:
     overrides: tuple[str, ...] = ()  # as on a command line: the last value counts, and `--without NAME` removes a flag
 
     def with_flags(self, *layers: Sequence[str]) -> Self:
-        return replace(self, overrides=(*self.overrides, *(word for layer in layers for word in layer)))
+        words = (word for layer in layers for word in (*without(*_said_otherwise_by(layer)), *layer))
+        return replace(self, overrides=(*self.overrides, *words))
 
     def with_gather(self, gathers: bool) -> Self:
         if gathers == self.gathers:

@@ -157,7 +157,11 @@ def _shrink_parallelism(edits: _Edits, ranks: int) -> _Layout:
     tensor, context, pipeline = (min(size, 2) for size in dense_sizes)
     # Attention and the experts each divide the same ranks in their own way.
     dense_ranks = tensor * context * pipeline
-    expert_ranks = math.prod(min(size, 2) for size in expert_sizes)
+    expert_tensor, expert = (min(size, 2) for size in expert_sizes[:2])
+    if given.has("use-tp-pp-dp-mapping") and pipeline > 1:  # which needs as many replicas of either
+        expert = min(expert, tensor * context)
+        expert_tensor = tensor * context // expert
+    expert_ranks = expert_tensor * expert * pipeline
     data = 1 if ranks == math.prod(dense_sizes) else 2
     new_ranks = min(max(dense_ranks * data, expert_ranks), MOST_RANKS)
     instances = min(given.value("num-distributed-optimizer-instances"), 2)
@@ -180,8 +184,11 @@ def _shrink_parallelism(edits: _Edits, ranks: int) -> _Layout:
 
     if layout.ranks != ranks:
         edits.changes.append(f"The job runs on {layout.ranks} ranks, not {ranks}.")
-    for name in (*dense_flags, "expert-model-parallel-size", "expert-tensor-parallel-size"):
+    for name in dense_flags:
         edits.limit(name, 2)
+    edits.limit("expert-model-parallel-size", expert)
+    if expert_tensor != tensor or given.has("expert-tensor-parallel-size"):
+        edits.set("expert-tensor-parallel-size", expert_tensor)
     edits.limit("num-distributed-optimizer-instances", instances)
     # Two context-parallel ranks cannot form a hierarchy.
     if given.has("hierarchical-context-parallel-sizes"):
@@ -245,7 +252,9 @@ def _shrink_gpt_stack(edits: _Edits, layout: _Layout) -> int:
     # Two layers must stay in FP8 between the first and the last.
     fewest = 4 if given.has("first-last-layers-bf16") else 2
     other_slots = sum(given.has(f"account-for-{part}-in-pipeline-split") for part in ("embedding", "loss"))
-    slots_per_stage = max(math.ceil((fewest + other_slots) / stages), 2 if other_slots else 1)
+    # Offloading spares a stage's last layer, and Megatron loses its place in a stage that has no other.
+    needs_two = other_slots or given.has("fine-grained-activation-offloading")
+    slots_per_stage = max(math.ceil((fewest + other_slots) / stages), 2 if needs_two else 1)
     layers = stages * slots_per_stage - other_slots
     if layout.pipeline > 1 and _set_uneven_stages(edits, chunks * slots_per_stage):
         layers = 3 * chunks * slots_per_stage
@@ -301,6 +310,8 @@ def _shrink_width(edits: _Edits) -> None:
         edits.set("num-query-groups", 1)
     else:
         edits.limit("num-query-groups", HEADS // 2)
+    if given.has("fine-grained-activation-offloading"):
+        edits.set("min-offloaded-tensor-size", 1)  # or every tensor would now be too small
     if not given.has("ddp-num-buckets"):
         edits.set("ddp-bucket-size", BUCKET_SIZE)
     edits.report("The layers are narrower, and the buckets smaller")

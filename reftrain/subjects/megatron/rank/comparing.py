@@ -31,6 +31,7 @@ from reftrain.subjects.megatron.rank.hooks import FUNCTIONS, TRAINING, Finished,
 
 _GAIN_SPREAD, _BIAS_SPREAD = 0.1, 0.01
 _NO_KERNEL = "No dot product attention backend"  # Transformer Engine finds that out only in a step
+_NO_PACKAGE = re.compile("not installed|(pip|[Pp]lease) install")
 _REFUSALS = (AssertionError, NotImplementedError, ValueError)
 
 
@@ -229,15 +230,17 @@ class Comparing(Listener):
         raise RunError(f"the entry script ended before step {self._last_step}")
 
     def handles(self, error: BaseException) -> bool:
-        """Tells Megatron's refusals from its crashes, and both from a fault of ours."""
+        """Tells Megatron's refusals from its crashes, and both from a fault of ours or a missing package."""
         if isinstance(error, Finished):
             return True
         innermost = traceback.extract_tb(error.__traceback__)[-1]
-        if innermost.filename.startswith(str(Path(reftrain.__file__).parent)):
+        lacks_a_package = isinstance(error, ImportError) or _NO_PACKAGE.search(str(error))
+        if lacks_a_package or innermost.filename.startswith(str(Path(reftrain.__file__).parent)):
             return False
         # The line of a long assertion may be any of its lines.
         is_stated = isinstance(error, AssertionError) or (innermost.line or "").startswith("raise")
-        is_deliberate = isinstance(error, _REFUSALS) and bool(str(error)) and is_stated
+        is_explained = bool(str(error)) or innermost.name == "validate_args"
+        is_deliberate = isinstance(error, _REFUSALS) and is_stated and is_explained
         if isinstance(error, SystemExit) or _NO_KERNEL in str(error) or (is_deliberate and not self._has_stepped):
             raise InputError(f"Megatron refuses it: {describe(error)}") from error
         raise CheckError(f"Megatron accepts it, and then crashes: {describe(error)}") from error

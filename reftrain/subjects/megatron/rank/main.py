@@ -91,6 +91,8 @@ def import_megatron() -> None:
     repairs.fork_checkpoint_workers()
     import_module("transformer_engine.pytorch")
     import_module(hooks.TRAINING)
+    # Offloading would pin the rank to the cores that are nearest to its GPU.
+    vars(import_module("megatron.core.pipeline_parallel.utils"))["set_ideal_affinity_for_current_gpu"] = lambda: None
     repairs.read_help_texts_once()
     freeze_imports()
 

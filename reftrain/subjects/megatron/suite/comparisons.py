@@ -36,7 +36,6 @@ _NEEDLESS = "deterministic-mode"
 # Megatron refuses these beside a schedule in iterations.
 _NO_OWN_SCHEDULE = without("train-samples", "lr-decay-samples", "lr-warmup-samples", "lr-warmup-fraction")
 _NO_DROPOUT = ("--hidden-dropout", "0", "--attention-dropout", "0")
-_NOT_IN_FP8 = without("fp8-format", "fp8-recipe", "moe-router-padding-for-fp8")
 _PADDED = """--use-distributed-optimizer --overlap-grad-reduce --ddp-pad-buckets-for-high-nccl-busbw"""
 
 
@@ -50,6 +49,7 @@ class MegatronComparisons(Comparisons):
 
     def __init__(self, root: Path, scenario: Scenario, ranks: Ranks, *, thorough: bool, against: bool) -> None:
         self._ranks, self._is_built_in, self._recipe = ranks, scenario.is_built_in, str(scenario.job.recipe)
+        self._gathers = not scenario.job.why_no_gather
         small = replace(scenario, hardware=replace(scenario.hardware, emulated=True))
         scenarios = {"script": small}
         if self._is_built_in:
@@ -91,10 +91,11 @@ class MegatronComparisons(Comparisons):
     def precision_of(self, variant: Variant) -> str:
         if variant.precision != "recipe":
             return variant.precision
-        return "bf16" if self._recipe == "delayed" else f"{self._recipe} with gather"
+        return "bf16" if self._recipe == "delayed" else self._recipe + " with gather" * self._gathers
 
     def job_of(self, variant: Variant) -> Job:
-        job = self._scenarios[variant.model].job_of(Case("plain", Arm("off"), 2))
+        scenario = self._scenarios[variant.model]
+        job = scenario.job_of(Case("plain", Arm("off"), 2))
         widest = max(2, job.size("tensor-model")) * job.flags.get("make-vocab-size-divisible-by", 128)
         job = job.with_flags(_NO_OWN_SCHEDULE)
         job = job.with_flags(
@@ -102,14 +103,17 @@ class MegatronComparisons(Comparisons):
         )
         if {"global_aux_loss", "sinkhorn"} & set(job.flags.words_of("moe-router-load-balancing-type")):
             job = job.with_flags(["--moe-router-load-balancing-type", "aux_loss", "--moe-aux-loss-coeff", "1e-2"])
+            if job.flags.value("moe-router-topk") == 1:  # a softmax over one expert would have no gradient
+                job = job.with_flags(["--moe-router-pre-softmax"])
         if variant.precision == "bf16" and job.flags.has("num-experts") and not variant.keeps_routing:
             everyone = ["--moe-router-topk", str(job.flags.get("num-experts"))]
             job = job.with_flags(without("moe-router-num-groups", "moe-router-group-topk"), everyone)
         # Delayed scaling remembers the first step, whose weights are the layout's own.
         if variant.precision == "recipe" and self._recipe != "delayed":
-            job = job.with_flags(["--fp8-recipe", self._recipe, "--use-distributed-optimizer"]).with_gather(True)
+            job = job.with_flags(["--fp8-recipe", self._recipe, "--use-distributed-optimizer"])
+            job = job.with_gather(self._gathers)
         else:
-            job = job.with_flags(_NOT_IN_FP8, without("bf16") if variant.precision == "fp32" else [])
+            job = job.with_flags(scenario.without_fp8, without("bf16") if variant.precision == "fp32" else [])
         dense = job.size("tensor-model") * job.size("context") * job.stages
         of_experts = job.size("expert-model") * job.size("expert-tensor") * job.stages
         of_experts *= job.flags.value("num-distributed-optimizer-instances")
@@ -133,7 +137,8 @@ class MegatronComparisons(Comparisons):
     def _run(self, job: Job, record: Path, last_step: int) -> None:
         if job.ranks > 1 and not self._ranks.can_vary:
             raise InputError("the launcher has no {ranks}, so the layout cannot be varied")
-        data = [*without("mock-data"), "--data-path", str(self._ranks.corpus)] if self._is_built_in else []
+        reads_our_corpus = self._is_built_in or self._scenarios["script"].needs_a_corpus
+        data = [*without("mock-data"), "--data-path", str(self._ranks.corpus)] if reads_our_corpus else []
         job = job.with_flags(
             data, ["--exit-interval", str(last_step), "--data-cache-path", str(record.parent / "data-cache")]
         )

@@ -123,7 +123,15 @@ class Scenario:
     def job(self) -> Job:
         """The user's, fitted to the hardware and in FP8. Each case's job is derived from it."""
         fp8 = ["--bf16", "--fp8-format", self._given.flags.get("fp8-format", "e4m3"), "--fp8-recipe", self.recipe]
+        fp8 += without("fp16", "fp16-lm-cross-entropy")
+        if self._given.flags.get("transformer-impl") == "local":  # whose layers would quietly ignore FP8
+            fp8 += ["--transformer-impl", "transformer_engine"]
         return self._given.with_flags(self._shrunk.flags, ["--ranks", str(self._shrunk.ranks)], fp8)
+
+    @property
+    def without_fp8(self) -> list[str]:
+        """The words that take FP8 from the job, and give it back its own layers."""
+        return [*without(*_FP8_FLAGS), *self._given.flags.words_of("transformer-impl")]
 
     @property
     def changes(self) -> list[str]:
@@ -164,7 +172,7 @@ class Scenario:
     def job_of(self, case: Case) -> Job:
         """Without the flags that say where a run reads and writes."""
         return self.job.with_flags(
-            without(*_FP8_FLAGS) if case.precision == "bf16" else [],
+            self.without_fp8 if case.precision == "bf16" else [],
             without(*GATHER["reuse"], *OVERLAP, *self.job.flags.tagged(Tag.SIDE_EFFECTS)),
             _ALWAYS.split(),
             _shortened(self.job.flags),

@@ -6,6 +6,7 @@ from fnmatch import fnmatch
 from typing import Any
 
 from reftrain.checks.variants import Setting
+from reftrain.config.catalog import HYBRID_PATTERNS
 from reftrain.config.flags import Flags, without
 
 # Megatron fuses these unless it is told not to. Its fused GELU is another function, so that stays as it is.
@@ -46,15 +47,22 @@ def _of_kind(kind: str, flags: Flags) -> list[str]:
     return [name for name in flags.names() if any(fnmatch(name, pattern) for pattern in _KINDS[kind][1].split())]
 
 
+def _staged_pattern(flags: Flags) -> list[str]:
+    """A hybrid's pattern, if it also says where the stages end."""
+    return [word for name in HYBRID_PATTERNS if "|" in flags.get(name, "") for word in flags.words_of(name)]
+
+
 def plainest(flags: Flags) -> list[str]:
     """The words that take every setting from a job."""
     named = [name for kind in _KINDS for name in _of_kind(kind, flags)]
-    return [*without(*named, "use-distributed-optimizer"), *(f"--{name}" for name in UNFUSED)]
+    one_stage = [word.replace("|", "") for word in _staged_pattern(flags)]
+    return [*without(*named, "use-distributed-optimizer"), *(f"--{name}" for name in UNFUSED), *one_stage]
 
 
 def _embeds_twice(flags: Flags) -> bool:
     """One rank then adds the table's two gradients in bf16, and a pipeline adds them in fp32."""
-    return not flags.has("untie-embeddings-and-output-weights") or bool(flags.get("mtp-num-layers"))
+    has_mtp = flags.get("mtp-num-layers") or any("/" in flags.get(name, "") for name in HYBRID_PATTERNS)
+    return not flags.has("untie-embeddings-and-output-weights") or bool(has_mtp)
 
 
 def _setting(name: str, flags: str, claims: str = "", premise: str = "", **facts: Any) -> Setting:
@@ -77,6 +85,7 @@ def settings_of_script(flags: Flags, replicas: int, *, emulated: bool) -> Iterat
     for kind, (rounds_otherwise, _) in _KINDS.items():
         words = [word for name in _of_kind(kind, flags) for word in flags.words_of(name)]
         words += without(*(name for name in UNFUSED if not flags.has(name))) if kind == "fusions" else []
+        words += _staged_pattern(flags) if kind == "pp" else []
         rounds_otherwise |= kind == "pp" and _embeds_twice(flags)
         is_one = len(words) == 2 and words[0].endswith("parallel-size") and words[1] == "1"
         # The experts' size defaults to the model's, so there a 1 can matter.

@@ -16,6 +16,7 @@ from reftrain.checks.oracle import too_large_for_oracle
 from reftrain.checks.plan import Check
 from reftrain.checks.verdict import Verdict
 from reftrain.config.arms import Arm
+from reftrain.config.catalog import Tag
 from reftrain.config.resolve import resolve, trainer_flags
 from reftrain.config.spec import Spec
 from reftrain.errors import EVERY_RUN, InputError, RunError, cause_in, say
@@ -90,6 +91,8 @@ class Megatron(Subject):
         script = settings.launch and settings.launch.absolute()
         self.scenario = Scenario(self.source, script, custom, _hardware(tier))
         self.job = self.scenario.job
+        if self._emulated and (sharded := self.job.flags.tagged(Tag.FSDP)):
+            raise RunError(f"--{sharded[0]}: the emulator cannot run FSDP, whose gather is other code")
         folders = [self.source.folder]
         if self.engine:  # real GPUs are used with whatever their environment has
             folders = python_path(self.source, self.engine, say, async_save=True)

@@ -31,6 +31,11 @@ def test_an_offloaded_optimizer_fine_tunes_from_masters_on_the_host(tmp_path):
     assert_pass(subject, "resume-weights-resume-off-finetune", "coherent-weights-resume-off-finetune")
 
 
+def test_equivalent_runs_a_job_that_is_only_flags(tmp_path):
+    subject = subject_for(tmp_path, "--optimizer-cpu-offload --use-precision-aware-optimizer")
+    assert_pass(subject, "equivalent-gradients-script-precision-aware")
+
+
 def test_a_wheel_trains_a_hybrid(tmp_path):
     spec = "--spec megatron.core.models.hybrid.hybrid_layer_specs hybrid_stack_spec"
     subject = subject_for(tmp_path, f"{spec} --hybrid-layer-pattern *-*E/*E --without num-layers")

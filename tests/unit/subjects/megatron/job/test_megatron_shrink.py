@@ -94,6 +94,7 @@ def test_deepseek_keeps_its_layout_its_dense_layer_and_its_attention():
         ),
         ("--num-layers-per-virtual-pipeline-stage 16", {"num-layers": "2"}),
         ("--num-virtual-stages-per-pipeline-rank 8", {"num-layers": "4", "num-virtual-stages-per-pipeline-rank": "2"}),
+        ("--fine-grained-activation-offloading", {"num-layers": "4", "min-offloaded-tensor-size": "1"}),
         ("--account-for-loss-in-pipeline-split", {"num-layers": "3"}),
         ("--decoder-last-pipeline-num-layers 7", {"num-layers": "3", "decoder-last-pipeline-num-layers": "1"}),
         (
@@ -168,6 +169,15 @@ def test_buckets_are_padded_if_the_jobs_replicas_pad_them(flags, ranks, kept_ran
 )
 def test_proportions_that_choose_other_code_are_kept(flags, name, kept):
     assert shrunk_job(f"{LARGE} {flags}", 16)[0][name] == kept
+
+
+@pytest.mark.parametrize(("expert", "expert_tensor", "kept"), [(1, 4, ("1", "4")), (4, 1, ("2", "2"))])
+def test_a_pipeline_that_is_not_mapped_last_keeps_as_many_replicas_of_the_experts(expert, expert_tensor, kept):
+    flags = f"""--use-tp-pp-dp-mapping --tensor-model-parallel-size 2 --context-parallel-size 2 --num-experts 8
+        --pipeline-model-parallel-size 2 --expert-model-parallel-size {expert}
+        --expert-tensor-parallel-size {expert_tensor}"""
+    job, _ = shrunk_job(f"{LARGE} {flags}", 16)
+    assert (job["expert-model-parallel-size"], job["expert-tensor-parallel-size"]) == kept
 
 
 SIZES = st.sampled_from([1, 2, 3, 8])

@@ -1,10 +1,14 @@
 """What Equivalent plans to run on Megatron."""
 
+import runpy
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
+import pytest
 
-from reftrain.subjects.megatron.rank.comparing import _joined, _Part
+from reftrain.errors import CheckError, InputError
+from reftrain.subjects.megatron.rank.comparing import Comparing, _joined, _Part
 from reftrain.subjects.megatron.releases.sources import Source
 from reftrain.subjects.megatron.suite.comparisons import MegatronComparisons
 from reftrain.subjects.megatron.suite.scenario import Hardware, Scenario
@@ -77,6 +81,65 @@ def test_what_needs_bf16_is_tried_with_the_scripts_layout(tmp_path):
     script.write_text(" ".join([*LARGE.split(), "--cross-entropy-loss-fusion"]))
     whole = comparisons_of(script).variants("script")[-1]
     assert (str(whole), whole.precision) == ("dp+tp+overlap+recompute+fusions+fused-loss", "bf16")
+
+
+def jobs_of(tmp_path, flags):
+    """The plainest form, the whole job, and the job in its recipe."""
+    (script := tmp_path / "job.sh").write_text(" ".join([*LARGE.split(), flags]))
+    comparisons = comparisons_of(script)
+    whole, in_its_recipe, *_ = comparisons.variants("script")
+    return map(comparisons.job_of, (whole.plain, whole, in_its_recipe))
+
+
+def test_a_schedule_in_samples_gives_way_to_the_two_steps(tmp_path):
+    (script := tmp_path / "job.sh").write_text(
+        " ".join(LARGE.split()).replace("--train-iters", "--lr-warmup-samples 4 --train-samples")
+    )
+    comparisons = comparisons_of(script)
+    words = comparisons.job_of(comparisons.variants("script")[0]).words
+    assert "--train-iters" in words
+    assert not [word for word in words if word.endswith("-samples")]
+
+
+def test_the_plainest_hybrid_has_one_stage(tmp_path):
+    plain, whole, _ = jobs_of(tmp_path, "--pipeline-model-parallel-size 2 --hybrid-layer-pattern '*-*-|*E*E/*E'")
+    assert [job.flags.get("hybrid-layer-pattern") for job in (plain, whole)] == ["*-*E/*E", "*-|*E/*E"]
+
+
+def test_local_layers_in_fp16_are_compared_in_fp32_and_replaced_only_for_fp8(tmp_path):
+    plain, whole, in_its_recipe = jobs_of(tmp_path, "--transformer-impl local --fp16")
+    assert not any(job.flags.has("fp16") for job in (plain, whole, in_its_recipe))
+    assert [job.flags.get("transformer-impl") for job in (whole, in_its_recipe)] == ["local", "transformer_engine"]
+
+
+def test_what_replaces_sinkhorn_can_route_to_one_expert(tmp_path):
+    jobs = jobs_of(tmp_path, "--num-experts 8 --moe-router-topk 1 --moe-router-load-balancing-type sinkhorn")
+    assert all(job.flags.has("moe-router-pre-softmax") for job in jobs)
+
+
+def test_an_offloaded_optimizer_is_compared_without_gather(tmp_path):
+    *_, in_its_recipe = jobs_of(tmp_path, "--optimizer-cpu-offload --use-precision-aware-optimizer")
+    assert in_its_recipe.flags.has("optimizer-cpu-offload")
+    assert (in_its_recipe.recipe, in_its_recipe.gathers) == ("blockwise", False)
+
+
+@pytest.mark.parametrize(
+    ("function", "statement", "kind"),
+    [
+        ("build", "assert (\n        False\n    ), 'sizes differ'", InputError),
+        ("validate_args", "assert False", InputError),
+        ("build", "assert False", CheckError),
+        ("build", "int('x')", CheckError),
+        ("build", "import a_missing_package", None),
+        ("build", "assert False, 'hadamard is not installed.'", None),
+    ],
+)
+def test_a_refusal_a_crash_and_a_missing_package_are_told_apart(tmp_path, function, statement, kind):
+    (file := tmp_path / "fork.py").write_text(f"def {function}():\n    {statement}\n{function}()")
+    with pytest.raises((AssertionError, ValueError, ImportError)) as caught:
+        runpy.run_path(str(file))
+    with pytest.raises(kind) if kind else nullcontext():
+        assert not Comparing(tmp_path, 2).handles(caught.value)
 
 
 def test_a_copy_that_is_nan_differs():

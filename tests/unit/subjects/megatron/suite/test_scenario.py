@@ -152,6 +152,12 @@ def test_an_offloaded_optimizer_has_no_runs_that_megatron_would_refuse(tmp_path,
     assert ("gather, since Megatron refuses" in " ".join(subject.scope_of(None).untested)) != gathers
 
 
+def test_emulated_fsdp_has_no_verdict(tmp_path, monkeypatch):
+    monkeypatch.setattr("reftrain.subjects.megatron.suite.subject.transformer_engine_source", lambda *_: SOURCE)
+    with pytest.raises(RunError, match="--use-megatron-fsdp: the emulator cannot run FSDP"):
+        Megatron(tmp_path, "cpu", Settings(megatron=str(CHECKOUT), flags="--use-megatron-fsdp"))
+
+
 def test_a_layer_pattern_goes_with_the_hybrid_entry_script(tmp_path):
     def entry(folder, program, *flags):
         (script := tmp_path / "job.sh").write_text(f"python {program} --bf16")
