@@ -3,7 +3,10 @@
 import argparse
 import json
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
+
+import yaml
 
 from reftrain.checks.plan import Check
 from reftrain.checks.verdict import Verdict
@@ -55,6 +58,28 @@ def run_traces(
     folders += optimizers_path(optimizer, print)
     with Tracing(folders, gpu, {}) as tracing, showing_progress(gpu, len(traces)) as show:
         return tracing.run(traces, show)
+
+
+def is_training_test(config: Path) -> bool:
+    test = yaml.safe_load(config.read_text())
+    return bool(test.get("MODEL_ARGS")) and test.get("MODE", "pretraining") == "pretraining"
+
+
+@cache
+def _ranks_by_test(checkout: Path, gpu: str) -> dict[str, int]:
+    ranks = {}
+    for file in sorted(checkout.glob(f"tests/test_utils/recipes/{gpu}/*.yaml")):
+        recipe = yaml.safe_load(file.read_text())
+        for product in recipe.get("products") or []:
+            for test in product.get("test_case", []):
+                ranks[test] = int(recipe["spec"].get("nodes", 1)) * int(recipe["spec"].get("gpus", 8))
+    return ranks
+
+
+def ranks_of_test(checkout: Path, test: str, *gpus: str) -> int:
+    """Of one of Megatron's functional tests, on the first of these GPUs that it is run on."""
+    listed = (_ranks_by_test(checkout, gpu).get(test) for gpu in gpus)
+    return next(filter(None, listed), 4 if test.endswith("_1node") else 8)
 
 
 def golden_files(checkout: Path, gpu: str) -> list[Path]:

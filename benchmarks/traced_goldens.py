@@ -15,9 +15,16 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
-import yaml
-
-from benchmarks.common import fetch, golden_bytes, golden_files, parser_for, print_table, run_traces
+from benchmarks.common import (
+    fetch,
+    golden_bytes,
+    golden_files,
+    is_training_test,
+    parser_for,
+    print_table,
+    ranks_of_test,
+    run_traces,
+)
 from reftrain.errors import InputError
 from reftrain.record.model import mib
 from reftrain.subjects.megatron.fit.job import TracedJob, read_job
@@ -36,26 +43,13 @@ class Golden:
     last_step: int
 
 
-def ranks_by_case(checkout: Path, gpu: str) -> dict[str, int]:
-    ranks = {}
-    for file in sorted(checkout.glob(f"tests/test_utils/recipes/{gpu}/*.yaml")):
-        recipe = yaml.safe_load(file.read_text())
-        for product in recipe.get("products") or []:
-            for case in product.get("test_case", []):
-                ranks[case] = int(recipe["spec"].get("nodes", 1)) * int(recipe["spec"].get("gpus", 8))
-    return ranks
-
-
 def goldens(checkout: Path, gpu: str, patterns: list[str]) -> Iterator[Golden]:
-    ranks = ranks_by_case(checkout, gpu)
     for file in golden_files(checkout, gpu):
-        config = file.with_name("model_config.yaml").read_text()
-        if re.search(r"(?m)^MODE: (inference|rl)", config):
+        if not is_training_test(file.with_name("model_config.yaml")):
             continue
         peaks = golden_bytes(file, "mem-max-allocated-bytes")
         if peaks and any(fnmatch(f"{file.parent.name} {gpu}", pattern) for pattern in patterns):
-            default = 4 if file.parent.name.endswith("_1node") else 8
-            yield Golden(file.parent, ranks.get(file.parent.name, default), max(peaks.values()), max(peaks))
+            yield Golden(file.parent, ranks_of_test(checkout, file.parent.name, gpu), max(peaks.values()), max(peaks))
 
 
 def arguments_for(golden: Golden) -> list[str]:
