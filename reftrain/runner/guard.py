@@ -22,6 +22,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NoReturn, Self
 
 from reftrain.errors import stop_process
@@ -224,8 +225,10 @@ def _redirected(function: str, place: Place, path: Any, dir_fd: int | None = Non
 class _Wrapper:
     """Unlike a function, it does not become a method when a class keeps it, and nor does the built-in that it wraps."""
 
-    def __init__(self, function: Callable[..., Any], call: Callable[..., Any], *first: object) -> None:
+    def __init__(self, module: ModuleType, name: str, call: Callable[..., Any], *first: object) -> None:
+        function = getattr(module, name)
         functools.update_wrapper(self, function, updated=())
+        self.__module__ = module.__name__  # pickle looks for it there, and a built-in names `_io` or `posix`
         self._call = functools.partial(call, function, *first)
 
     def __reduce__(self) -> str:
@@ -286,15 +289,15 @@ def _start_guarded(process: object, start: Callable[..., None], /, *arguments: A
     start(process, *arguments, **options)
 
 
-def _redirect(module: object, name: str, places: Mapping[str, Place | None]) -> None:
-    setattr(module, name, _Wrapper(getattr(module, name), _call, places))
+def _redirect(module: ModuleType, name: str, places: Mapping[str, Place | None]) -> None:
+    setattr(module, name, _Wrapper(module, name, _call, places))
 
 
 def _redirect_functions() -> None:
     originals, plain_open = vars(os).copy(), open
     for name, places in _OF_OS.items():
         _redirect(os, name, places)
-    vars(os).update({name: _Wrapper(originals[name], _list) for name in ("listdir", "scandir")})
+    vars(os).update({name: _Wrapper(os, name, _list) for name in ("listdir", "scandir")})
     for supporting in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
         supporting |= {
             getattr(os, name) for name, function in originals.items() if callable(function) and function in supporting

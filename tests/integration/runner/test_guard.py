@@ -23,6 +23,8 @@ WRITES = {
             file.write(" and more")
         assert (open("old.txt").read(), open("run/trace.jsonl").read()) == ("new\\n", "trace and more")
         assert open("link").read() == "new\\n"
+        import pickle
+        assert pickle.loads(pickle.dumps([open, os.remove])) == [open, os.remove]
     """,
     "pathlib": """
         Path("a/b").mkdir(parents=True)
