@@ -165,6 +165,13 @@ def _describe(operator: Any) -> _Operator:
     )
 
 
+def _draw(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A GPU draws in fp32 and rounds. On a CPU, older torch draws in bf16, and never beyond 3.3 deviations."""
+    if operator is aten.normal_.default and args[0].dtype == torch.bfloat16:
+        return args[0].copy_(operator(torch.empty_like(args[0], dtype=torch.float32), *args[1:], **kwargs))
+    return operator(*args, **kwargs)
+
+
 def _wide_product(operator: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
     """Sum in fp64 and round once. A CPU's own bf16 product is slow, and its bits depend on the processor."""
     operands = [value for value in args if isinstance(value, Tensor)]
@@ -229,7 +236,7 @@ class DeviceMemory(LiveBytesMeter):
 
         if operator.is_random and kwargs.get("generator") is None:
             with GENERATOR.drawing():
-                result = func(*args, **kwargs)
+                result = _draw(func, args, kwargs)
         elif operator.is_product and args[0].is_floating_point():
             result = _wide_product(func, args, kwargs)
         else:

@@ -68,6 +68,15 @@ def results_are_where_their_inputs_are():
 
 
 @scenario(ranks=1)
+def weights_in_bf16_are_drawn_in_fp32():
+    drawn = []
+    for dtype in (torch.bfloat16, torch.float32):
+        torch.cuda.manual_seed(0)
+        drawn.append(torch.empty(1001, dtype=dtype, device="cuda").normal_(0, 0.02).bfloat16())
+    assert torch.equal(*drawn)
+
+
+@scenario(ranks=1)
 def a_librarys_operator_works_on_the_gpu_inside():
     @torch.library.custom_op("library::doubled", mutates_args=())
     def doubled(values: torch.Tensor) -> torch.Tensor:
