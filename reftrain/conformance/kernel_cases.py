@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from reftrain.conformance import recipe_cases
 from reftrain.emulator import kernels
 from reftrain.emulator.kernels import twins
 
@@ -343,6 +344,11 @@ def mxfp8(side: Side, *, values: bool) -> Results:
     return results
 
 
+def of_a_recipe(side: Side, case: Callable[[Any], Results]) -> Results:
+    """A quantized tensor cannot be copied to the host as it is, so these stand-ins work on the GPU."""
+    return case(SimpleNamespace(DType=side.tex.DType, **kernels.TRANSFORMER_ENGINE) if side.emulated else side.tex)
+
+
 def _case(function: Callable[..., Results], *args: Any, within: Any = TOLERANCES, **options: Any) -> Any:
     return (lambda side: function(side, *args, **options)), within
 
@@ -393,6 +399,8 @@ CASES = {
     "attention-packed": _attention_case("sbh3d", "causal", (-1, 0)),
     "attention-fewer-queries": _attention_case("sbhd_sbhd_sbhd", "no_mask", (-1, -1), queries=64),
     "attention-last-queries": _attention_case("sbhd_sbhd_sbhd", "causal_bottom_right", (-1, 0), queries=64),
+    **{name: _case(of_a_recipe, case, within=EXACT) for name, case in recipe_cases.EXACT.items()},
+    **{name: _case(of_a_recipe, case) for name, case in recipe_cases.ROUNDED.items()},
     # After every other Triton kernel, because the interpreter takes the compiler's place for good.
     "interpreted-cross-entropy": _case(cross_entropy),
     # Last, because a kernel that a GPU lacks may spoil its context.
