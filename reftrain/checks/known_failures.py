@@ -34,6 +34,7 @@ class _Entry:
     bound: float | None = None
     load_fix: bool | None = None  # only for runs with the fix, or only for those without it
     strict: bool = True
+    recipe: Literal["mxfp8", "blockwise", "tensorwise", "delayed"] | None = None
 
     @property
     def patterns(self) -> list[str]:
@@ -105,13 +106,20 @@ def _read_entries(path: Path, tests: Sequence[str]) -> list[_Entry]:
 
 
 def read_known_failures(
-    path: Path, tests: Sequence[str], version: str, device: str, *, built_in: bool = False, load_fix: bool = False
+    path: Path,
+    tests: Sequence[str],
+    version: str,
+    device: str,
+    *,
+    built_in: bool = False,
+    load_fix: bool = False,
+    recipe: str | None = None,
 ) -> dict[str, KnownFailure]:
     """By test. `built_in` says that the runs are the built-in scenario's, unchanged. A later entry wins."""
     known: dict[str, KnownFailure] = {}
     for entry in _read_entries(path, tests):
         same_set_up = entry.device in (None, device) and entry.load_fix in (None, load_fix)
-        same_scenario = entry.scenario in (None, "built-in" if built_in else "other")
+        same_scenario = entry.scenario in (None, "built-in" if built_in else "other") and entry.recipe in (None, recipe)
         if version in SpecifierSet(entry.versions) and same_set_up and same_scenario:
             known |= dict.fromkeys(entry.tests, KnownFailure(entry.reason.strip(), entry.bound, entry.strict))
     return known

@@ -57,7 +57,8 @@ class Recorded(Subject):
             self.checks = megatron_cases.checks_of(cases)
             version = str(first.environment.get("megatron")).partition(" ")[0]
             set_up = {name: first.labels.get(name) == "True" for name in ("built_in", "load_fix")}
-            self._known_failures = known_failures_of(known_failures, version, self.tier, **set_up)
+            recipe = first.spec.get("fp8_recipe")
+            self._known_failures = known_failures_of(known_failures, version, self.tier, recipe=recipe, **set_up)
         self.cases = {case.name: case for case in cases}
 
     def __getitem__(self, name: Arm | str) -> Record:

@@ -28,6 +28,8 @@ def test_known_failures_hold_only_for_their_versions_scenario_and_device(tmp_pat
     assert not any(known.strict for known in known_in(tmp_path, f"{ENTRY}strict = false").values())
     assert not known_in(tmp_path, f'{ENTRY}device = "emulated"')
     assert known_in(tmp_path, f'{ENTRY}device = "emulated"', device="emulated")
+    assert not known_in(tmp_path, f'{ENTRY}recipe = "mxfp8"', recipe="delayed")
+    assert known_in(tmp_path, f'{ENTRY}recipe = "delayed"', recipe="delayed")
 
 
 @pytest.mark.parametrize(("file_format", "is_strict"), [(2, False), (3, True)])

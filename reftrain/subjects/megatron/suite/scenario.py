@@ -32,6 +32,7 @@ _LONGEST = {"samples": 100_000, "iters": 100}
 # The control's first weights are one rounding of bf16 larger, which sets off FP8's noise and changes little else.
 _CONTROL_FACTOR = 1 + 2**-8
 _FP8_FLAGS = ("fp8-format", "fp8-recipe", "moe-router-padding-for-fp8")
+_TRUST = "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE"
 EMULATED_GPUS = {"mxfp8": "gb200", "blockwise": "h100", "tensorwise": "h100", "delayed": "h100"}
 # The suite leaves such flags out too, but they turn on nothing that it could have tested.
 _NOT_FEATURES = Tag.FILES | Tag.MONITORING | Tag.DATA | Tag.REAL_DATA | Tag.TUNING | Tag.IMPLIED
@@ -134,9 +135,19 @@ class Scenario:
         return [*without(*_FP8_FLAGS), *self._given.flags.words_of("transformer-impl")]
 
     @property
+    def _trusts_its_checkpoints(self) -> bool:
+        """Delayed scaling pickles its histories, and the suite loads no checkpoint but its own."""
+        return self.recipe == "delayed" and _TRUST not in {*os.environ, *self.job.environment}
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return self.job.environment | ({_TRUST: "1"} if self._trusts_its_checkpoints else {})
+
+    @property
     def changes(self) -> list[str]:
         """How the job that runs differs from the user's."""
-        return self._shrunk.changes
+        trust = f"{_TRUST} is 1, without which newer Transformer Engines load no checkpoint of delayed scaling."
+        return self._shrunk.changes + ([trust] if self._trusts_its_checkpoints else [])
 
     @property
     def precision(self) -> str:

@@ -61,14 +61,14 @@ def _hardware(tier: Tier) -> Hardware:
 
 
 def known_failures_of(
-    file: str | None, version: str, tier: str, *, built_in: bool, load_fix: bool
+    file: str | None, version: str, tier: str, *, built_in: bool, load_fix: bool, recipe: str | None
 ) -> dict[str, KnownFailure]:
     if not file:
         return {}
     tests = [str(check) for check in checks_of(cases_of("on", (), parallel=True))] + possible_checks()
     device = "emulated" if tier == "cpu" else "gpu"
     path = STOCK if file == "stock" else Path(file)
-    return read_known_failures(path, tests, version, device, built_in=built_in, load_fix=load_fix)
+    return read_known_failures(path, tests, version, device, built_in=built_in, load_fix=load_fix, recipe=recipe)
 
 
 class Megatron(Subject):
@@ -103,7 +103,7 @@ class Megatron(Subject):
         self.scenario_name = scenario_name("-".join(name), custom)
         newer = newer_than_known(self.source.version, self.engine.version if self.engine else None)
         gpu = self.scenario.emulated_gpu if self._emulated else None
-        self._ranks = Ranks(root, folders, self.job.environment, settings, newer, emulated_gpu=gpu)
+        self._ranks = Ranks(root, folders, self.scenario.environment, settings, newer, emulated_gpu=gpu)
         self.comparisons = MegatronComparisons(
             root / "equivalent", self.scenario, self._ranks, thorough=settings.thorough, against=bool(settings.against)
         )
@@ -117,6 +117,7 @@ class Megatron(Subject):
             tier,
             built_in=self.scenario.is_built_in,
             load_fix=settings.load_fix,
+            recipe=self.job.recipe,
         )
         self._entry = self.job.entry
         varied = [*UNFUSED, *(self.cases["tp-on"].more_flags if parallel else ())]

@@ -103,6 +103,14 @@ def test_a_feature_that_no_case_runs_is_named(flags, untested):
     assert scenario.untested(cases_of(scenario.job.gather, ["--async-save"], parallel=False)) == untested
 
 
+def test_only_delayed_scaling_trusts_pickles_and_only_if_the_script_does_not_say(tmp_path):
+    name = "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE"
+    delayed = "python pretrain_gpt.py --fp8-format hybrid"
+    for script, value in {delayed: "1", f"{name}=0 {delayed}": "0", f"{delayed} --fp8-recipe tensorwise": None}.items():
+        scenario = scenario_of(tmp_path, script)
+        assert (scenario.environment.get(name), name in "".join(scenario.changes)) == (value, value == "1")
+
+
 def test_a_job_without_fp8_is_told_what_it_gets(tmp_path):
     scenario = scenario_of(tmp_path, "python pretrain_gpt.py --bf16")
     assert scenario.precision == "The job has no FP8, so the suite adds the hardware's recipe, blockwise."
