@@ -50,7 +50,7 @@ from reftrain.trainer.checkpoint.folders import iteration_folder
 
 STOCK = Path(__file__).parents[1] / "releases/stock.toml"
 _PROBING = "reftrain.subjects.megatron.rank.probing:Probing"
-_EQUIVALENTS_RUNS = "Equivalent compares layouts in fp32 or bf16, and in the recipe only where the bits must be equal."
+_EQUIVALENTS_RUNS = "Equivalent has runs without FP8, in fp32 or bf16, since FP8 would hide what it looks for."
 
 
 def _hardware(tier: Tier) -> Hardware:
