@@ -105,6 +105,11 @@ class Job:
             return "Megatron refuses it with --optimizer-cpu-offload, except in delayed scaling"
         return None
 
+    @property
+    def can_load_masters(self) -> bool:
+        """Whether Megatron takes --load-main-params-from-ckpt, which the optimizers of Muon's kind refuse."""
+        return self.flags.value("optimizer") in ("adam", "sgd")
+
     @cached_property
     def entry(self) -> Path:
         """In Megatron's folder, wherever the script says; or else the user's own, beside the script or here."""

@@ -12,6 +12,7 @@ from reftrain.record.model import PARTS
 
 STEPS, RESUME_AT, EVALUATE_AT = 6, 3, 4
 ASYNCHRONOUS = ("--async-save", "--use-persistent-ckpt-worker")
+LOADS_MASTERS = "--load-main-params-from-ckpt"
 UNFUSED = ("--no-gradient-accumulation-fusion",)
 # Clipping lets a pair part by rounding. With two replicas, the pair that has this must keep equal bits to its end.
 _NEVER_CLIPS = ("--clip-grad", "1000")
@@ -77,7 +78,7 @@ def _flipped(gather: Gather, flags: tuple[str, ...]) -> list[Case]:
 def _other_loads(gather: Gather) -> list[Case]:
     """Without the optimizer, masters can be exact only to bf16, and only if a run without gather saved the weights."""
     arm = Arm(gather, overlap=False, resumed=True)
-    weights_only = ("--no-load-optim", "--load-main-params-from-ckpt")
+    weights_only = ("--no-load-optim", LOADS_MASTERS)
     finetune = ("--finetune", "--exit-interval", "2")
     on, off = ("scratch-on", RESUME_AT), ("scratch-off", RESUME_AT)
     cases = [

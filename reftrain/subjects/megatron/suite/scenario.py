@@ -15,7 +15,7 @@ from reftrain.subjects.megatron.job.job import Job
 from reftrain.subjects.megatron.job.launch import read_launch, split_arguments
 from reftrain.subjects.megatron.job.shrink import Shrunk, shrink
 from reftrain.subjects.megatron.releases.sources import Source
-from reftrain.subjects.megatron.suite.cases import EVALUATE_AT, HASHES_WEIGHTS, RESUME_AT, STEPS
+from reftrain.subjects.megatron.suite.cases import EVALUATE_AT, HASHES_WEIGHTS, LOADS_MASTERS, RESUME_AT, STEPS
 from reftrain.subjects.scenarios import MEGATRON
 
 # On real GPUs the built-in job must outweigh the libraries' workspaces, and its load its steps.
@@ -172,6 +172,8 @@ class Scenario:
             found.append("training without --bf16")
         if given.gathers and not all(flags.has(flag.removeprefix("--")) for flag in given.gather_flags):
             found.append("MXFP8 gather without buffer reuse")
+        if not self.job.can_load_masters:
+            found.append(f"a fine-tune with gather, since Megatron refuses {LOADS_MASTERS} with this optimizer")
         if self.job.why_no_gather:
             found.insert(0, f"gather, since {self.job.why_no_gather}")
         return list(dict.fromkeys(found))

@@ -40,7 +40,15 @@ from reftrain.subjects.megatron.releases.sources import (
     transformer_engine_source,
 )
 from reftrain.subjects.megatron.suite.broken_start import BrokenStart
-from reftrain.subjects.megatron.suite.cases import ASYNCHRONOUS, STEPS, UNFUSED, cases_of, checks_of, never_gathering
+from reftrain.subjects.megatron.suite.cases import (
+    ASYNCHRONOUS,
+    LOADS_MASTERS,
+    STEPS,
+    UNFUSED,
+    cases_of,
+    checks_of,
+    never_gathering,
+)
 from reftrain.subjects.megatron.suite.comparisons import MegatronComparisons
 from reftrain.subjects.megatron.suite.expectations import with_expectations
 from reftrain.subjects.megatron.suite.ranks import Ranks
@@ -109,6 +117,7 @@ class Megatron(Subject):
         )
         parallel = self.scenario.is_built_in and self._ranks.can_vary
         cases = cases_of(self.job.gather, self._saver_flags(), parallel=parallel)
+        cases = [case for case in cases if self.job.can_load_masters or LOADS_MASTERS not in case.more_flags]
         self.cases = {case.name: case for case in (never_gathering(cases) if self.job.why_no_gather else cases)}
         self.checks = checks_of(list(self.cases.values()))
         self._known_failures = known_failures_of(

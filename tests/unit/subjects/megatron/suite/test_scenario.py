@@ -160,6 +160,14 @@ def test_an_offloaded_optimizer_has_no_runs_that_megatron_would_refuse(tmp_path,
     assert ("gather, since Megatron refuses" in " ".join(subject.scope_of(None).untested)) != gathers
 
 
+@pytest.mark.parametrize(("optimizer", "loads_masters"), [("adam", True), ("muon", False)])
+def test_muon_is_not_asked_to_load_its_masters_from_the_weights(tmp_path, optimizer, loads_masters):
+    subject = Megatron(tmp_path, "gpu", Settings(megatron=str(CHECKOUT), flags=f"--optimizer {optimizer}"))
+    assert "resume-off-finetune" in subject.cases
+    assert ("resume-on-finetune" in subject.cases) == ("resume-on-no-optim" in subject.cases) == loads_masters
+    assert ("a fine-tune with gather" in " ".join(subject.scope_of(None).untested)) != loads_masters
+
+
 def test_emulated_fsdp_has_no_verdict(tmp_path, monkeypatch):
     monkeypatch.setattr("reftrain.subjects.megatron.suite.subject.transformer_engine_source", lambda *_: SOURCE)
     with pytest.raises(RunError, match="--use-megatron-fsdp: the emulator cannot run FSDP"):
