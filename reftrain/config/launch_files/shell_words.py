@@ -120,7 +120,7 @@ class Scope:
             return text if len(text) < _LONGEST_VALUE else self.opaque(node)
         match node.type:
             case "concatenation" | "command_name":
-                return "".join(self._expand(child, split) for child in node.children)
+                return "".join(_gap_before(child, split) + self._expand(child, split) for child in node.children)
             case "raw_string":
                 return _QUOTES + source[1:-1]
             case "string":
@@ -271,6 +271,12 @@ def _is_joined(node: Node) -> bool:
 
 def _blank(blank: str, split: bool) -> str:
     return _BREAK if split else blank
+
+
+def _gap_before(node: Node, split: bool) -> str:
+    """Inside ${name:+a "b"}, the grammar leaves the blank out of both parts."""
+    before = node.prev_sibling
+    return _blank(" ", split) if before and before.end_byte < node.start_byte else ""
 
 
 def _unescape(quoted: bytes) -> str:

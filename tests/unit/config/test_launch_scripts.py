@@ -22,6 +22,7 @@ def test_reads_what_bash_would_pass(tmp_path, name):
 
 PARTS = ["$A", "${A}", "$B", '"$B"', '"x $A"', "'$A'", "/", "-", ".", "_", "x", "1", "=", ":", ",", "$((N+1))"]
 PARTS += ["${U:-$A}", "${U:-a/b}", "${L[@]}", '"${L[@]}"', '""', "\\$", "\\ ", "\\'", "\\\n"]
+PARTS += ['${A:+-s "$B"}', "${U:--t $A}", "${A:+u 'v w'}"]
 WORDS = st.lists(st.sampled_from(PARTS), min_size=1, max_size=5).map("".join)
 
 
