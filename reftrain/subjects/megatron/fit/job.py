@@ -57,7 +57,7 @@ class TracedJob(Job):
         return {"CUDA_DEVICE_MAX_CONNECTIONS": os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "1")} | super().environment
 
     def known_bugs(self, version: str) -> list[str]:
-        return warnings_for(self.given, version, mxfp8_gather=self.recipe == "mxfp8" and self.gathers)
+        return warnings_for(self.given, version, gathered=self.recipe if self.gathers else None)
 
     @property
     def loads(self) -> bool:

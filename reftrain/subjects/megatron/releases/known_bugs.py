@@ -1,6 +1,6 @@
 """The bugs of docs/verdicts.md that give wrong values or crash, by the releases and flags that meet them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from reftrain.config.flags import Flags
@@ -10,7 +10,7 @@ from reftrain.subjects.megatron.releases.known import series
 class _Bug(NamedTuple):
     number: int
     minors: range  # of the releases 0.N
-    needs_mxfp8_gather: bool
+    gathered: Container[str] | None  # the recipes with whose gather it shows, or None if it needs no gather
     is_met: Callable[[Flags], bool]
     effect: str
 
@@ -52,120 +52,151 @@ def _has_a_spare_output_weight(flags: Flags) -> bool:
     return is_tied and bool(flags.get("mtp-num-layers")) and flags.parallel_size("pipeline-model") > 1
 
 
+_MXFP8 = ("mxfp8",)
 _MASTERS = "the masters are built from FP8 weights, in spite of --load-main-params-from-ckpt"
+_NO_LOAD = "with delayed scaling, gather and grouped experts, a checkpoint does not load"
 _BUGS = (
     _Bug(
         1,
         range(14, 18),
-        True,
+        _MXFP8,
         lambda flags: _has_two_optimizers(flags) and not _overlaps(flags),
         "MXFP8 gather without --overlap-param-gather sets the dense weights to zero",
     ),
     _Bug(
         2,
         range(14, 17),
-        True,
+        _MXFP8,
         lambda flags: True,
         "MXFP8 gather scrambles the weights if any parameter's size is not a multiple of 64",
     ),
     _Bug(
-        3, range(14, 16), True, _overlaps, "the first step with MXFP8 gather and overlap adds its gradients to weights"
+        3,
+        range(14, 16),
+        _MXFP8,
+        _overlaps,
+        "the first step with MXFP8 gather and overlap adds its gradients to weights",
     ),
     _Bug(
         4,
         range(14, 19),
-        True,
+        _MXFP8,
         lambda flags: _overlaps(flags) and flags.has("save"),
         "a save with MXFP8 gather and overlap corrupts the next step",
     ),
     _Bug(
         4,
         range(14, 19),
-        True,
+        _MXFP8,
         lambda flags: _overlaps(flags) and flags.has("check-weight-hash-across-dp-replicas-interval"),
         "a check of the weights' hashes with MXFP8 gather and overlap corrupts the next step",
     ),
     _Bug(
         5,
         range(14, 19),
-        True,
+        _MXFP8,
         lambda flags: _overlaps(flags) and _evaluates(flags),
         "an evaluation with MXFP8 gather and overlap corrupts the next step",
     ),
-    _Bug(6, range(14, 18), True, lambda flags: _reloads_masters(flags) and _has_two_optimizers(flags), _MASTERS),
+    _Bug(6, range(14, 18), _MXFP8, lambda flags: _reloads_masters(flags) and _has_two_optimizers(flags), _MASTERS),
     _Bug(
         6,
         range(19, 20),
-        True,
+        _MXFP8,
         lambda flags: _reloads_masters(flags) and not flags.has("no-stream-ckpt-dequant"),
         _MASTERS,
     ),
     _Bug(
         7,
         range(14, 20),
-        False,
+        None,
         lambda flags: flags.has("moe-router-enable-expert-bias") and flags.has("bf16"),
         "the router counts tokens in bf16, which rounds the counts that move the expert bias",
     ),
     _Bug(
         13,
         range(14, 22),
-        False,
+        None,
         _splits_latent_attention_alone,
         "latent attention with tensor parallelism gets wrong gradients without --sequence-parallel",
     ),
     _Bug(
         14,
         range(14, 22),
-        False,
+        None,
         lambda flags: "mlp" in flags.words_of("recompute-modules") and not flags.has("disable-bias-linear"),
         "recomputing a dense MLP that has biases crashes",
     ),
     _Bug(
         15,
         range(16, 22),
-        False,
+        None,
         _reduces_twice,
         "with several optimizer instances and overlap, later pipeline stages reduce their gradients twice",
     ),
     _Bug(
         16,
         range(14, 21),
-        False,
+        None,
         lambda flags: bool(flags.get("mtp-num-layers")) and flags.parallel_size("context") > 1,
         "context parallelism changes the gradients of MTP's loss",
     ),
     _Bug(
         16,
         range(14, 19),
-        False,
+        None,
         lambda flags: bool(flags.get("mtp-num-layers")) and flags.has("calculate-per-token-loss"),
         "a per-token loss changes the gradients of MTP's loss",
     ),
     _Bug(
         17,
         range(15, 20),
-        False,
+        None,
         lambda flags: all(map(flags.has, ("save", "dist-ckpt-optim-fully-reshardable", "overlap-grad-reduce"))),
         "a fully reshardable save scrambles the optimizer's state behind a bucket that ends in padding",
     ),
     _Bug(
         19,
         range(14, 19),
-        False,
+        None,
         _has_experts_in_the_dense_buffer,
         "experts get wrong gradients if their tensor-parallel size is not the model's, without expert parallelism",
     ),
     _Bug(
-        20, range(16, 22), False, _has_a_spare_output_weight, "tied embeddings with MTP and a pipeline cannot be saved"
+        20, range(16, 22), None, _has_a_spare_output_weight, "tied embeddings with MTP and a pipeline cannot be saved"
+    ),
+    _Bug(
+        21,
+        range(16, 18),
+        ("blockwise", "tensorwise", "delayed"),
+        lambda flags: _overlaps(flags) and (flags.has("save") or _evaluates(flags)),
+        "with gather and overlap, the backward pass after a save or an evaluation reads old weights",
+    ),
+    _Bug(
+        23,
+        range(14, 21),
+        ("delayed",),
+        lambda flags: flags.has("num-experts") and flags.has("moe-grouped-gemm"),
+        _NO_LOAD,
+    ),
+    _Bug(
+        23,
+        range(21, 22),
+        ("delayed",),
+        lambda flags: flags.has("num-experts") and not flags.has("no-moe-grouped-gemm"),
+        _NO_LOAD,
     ),
 )
 
 
-def warnings_for(flags: Flags, version: str, *, mxfp8_gather: bool) -> list[str]:
+def warnings_for(flags: Flags, version: str, *, gathered: str | None) -> list[str]:
+    """`gathered` is the recipe, if the job gathers."""
     major, minor = series(version)
     return [
         f"In stock Megatron {major}.{minor}, {bug.effect} (bug {bug.number} in docs/verdicts.md)."
         for bug in _BUGS
-        if major == 0 and minor in bug.minors and (mxfp8_gather or not bug.needs_mxfp8_gather) and bug.is_met(flags)
+        if major == 0
+        and minor in bug.minors
+        and (bug.gathered is None or gathered in bug.gathered)
+        and bug.is_met(flags)
     ]
