@@ -3,7 +3,7 @@
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -45,6 +45,7 @@ class Comparisons(ABC):
         self.models, self._thorough = models, thorough
         self.checks = checks_of_settings(models)
         self.runs = Runs(root, lambda record: record)
+        self._culprits: list[Variant] = []
         self.variants, self._findings = cache(self._variants), cache(self._split)
 
     @abstractmethod
@@ -103,11 +104,18 @@ class Comparisons(ABC):
         plain = self.compare(variant.plain)
         if not plain.passed:
             return [(variant, self.second_opinion(variant, plain))]
-        culprit = fewest(variant, lambda smaller: self.compare(smaller).outcome == verdict.outcome)
+        culprit = self._culprit_in(variant, lambda smaller: self.compare(smaller).outcome == verdict.outcome)
         found = [(culprit, self.second_opinion(culprit, self.compare(culprit)))]
         # Each of the culprit's settings may have another fault, with the settings that are left.
         rests = [variant.without([setting]) for setting in culprit.settings]
         return found + [one for rest in rests if rest.settings for one in self._findings(rest)]
+
+    def _culprit_in(self, variant: Variant, still_shows: Callable[[Variant], bool]) -> Variant:
+        """One that was found before is tried first, which saves a search."""
+        known = (one.settings for one in self._culprits if set(one.settings) <= set(variant.settings))
+        suspects = (replace(variant, settings=settings) for settings in known)
+        self._culprits.append(fewest(next(filter(still_shows, suspects), variant), still_shows))
+        return self._culprits[-1]
 
     def second_opinion(self, variant: Variant, first: Verdict) -> Verdict:
         """Some kernels have no fp32 form, and some faults show only in fp32, in which nobody trains."""

@@ -19,6 +19,7 @@ class Release:
     resiliency: str | None = None  # the nvidia-resiliency-ext that its --async-save needs
     wheel_trains: bool = False  # and does not hold megatron.core alone
     portable_checkpoints: tuple[str, ...] = ()  # the flags for a checkpoint that loads with gather flipped
+    ungrouped_experts: tuple[str, ...] = ()  # the flags for experts that each have GEMMs of their own
     counts_first_loss_twice: bool = False  # the first step's log line does not reset the running mean
     null_tokenizer_adds: int = 1  # tokens, to --vocab-size
     own_init_spares_embeddings: bool = True  # with --embedding-init-method-std, they get no weight decay
@@ -87,6 +88,7 @@ _add(
     transformer_engine="2.21.0",
     pins=("2.18", "2.19", "2.20", "2.21"),  # only its wheel has been seen, which has no lock file
     resiliency="0.7.1",
+    ungrouped_experts=("--no-moe-grouped-gemm",),
 )
 
 TRANSFORMER_ENGINES = ("2.8.0", "2.12.0", "2.14.0", "2.16.0", "2.18.0", "2.21.0", "2.22.0")  # that have been tried

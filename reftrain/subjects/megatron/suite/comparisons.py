@@ -31,6 +31,7 @@ _LISTENER = "reftrain.subjects.megatron.rank.comparing:Comparing"
 _UNCOMPARABLE = """moe-input-jitter-eps moe-router-force-load-balancing moe-expert-capacity-factor
     moe-pad-expert-input-to-capacity data-parallel-random-init grad-reduce-in-bf16 main-grads-dtype main-params-dtype
     exp-avg-dtype exp-avg-sq-dtype optimizer lr-wsd-decay-iters lr-wsd-decay-samples decoupled-min-lr"""
+_UNCOMPARABLE_LOSSES = {"global_aux_loss", "sinkhorn"}
 # It forbids some fusions, and rounding is allowed for anyway.
 _NEEDLESS = "deterministic-mode"
 # Megatron refuses these beside a schedule in iterations.
@@ -88,6 +89,22 @@ class MegatronComparisons(Comparisons):
         )
         return list(dict.fromkeys(variant_of(model, run) for run in runs if run))
 
+    def _setting(self, model: str, name: str) -> list[Setting]:
+        """One, or none if the model has no such setting."""
+        return [setting for setting in self.models[model] if setting.name == name]
+
+    @property
+    def left_out(self) -> list[str]:
+        """What a user's job has, and neither side of a comparison."""
+        if self._is_built_in or self._obstacle:
+            return []
+        flags = self._scenarios["script"].job.flags
+        found = [" ".join(flags.words_of(name)) for name in _UNCOMPARABLE.split() if flags.has(name)]
+        found += sorted(_UNCOMPARABLE_LOSSES & set(flags.words_of("moe-router-load-balancing-type")))
+        found += ["dropout"] * any(flags.value(f"{place}-dropout") for place in ("hidden", "attention"))
+        found += ["delayed scaling"] * (self._recipe == "delayed")
+        return [one for one in found if one != "--optimizer adam"]
+
     def precision_of(self, variant: Variant) -> str:
         if variant.precision != "recipe":
             return variant.precision
@@ -101,7 +118,9 @@ class MegatronComparisons(Comparisons):
         job = job.with_flags(
             plainest(job.flags), without(*_UNCOMPARABLE.split(), _NEEDLESS), _NO_DROPOUT, TWO_STEPS, variant.flags
         )
-        if {"global_aux_loss", "sinkhorn"} & set(job.flags.words_of("moe-router-load-balancing-type")):
+        if not job.flags.has("moe-grouped-gemm") and self._setting(variant.model, "grouped-gemm"):
+            job = job.with_flags(release_of(scenario.megatron.version).ungrouped_experts)
+        if _UNCOMPARABLE_LOSSES & set(job.flags.words_of("moe-router-load-balancing-type")):
             job = job.with_flags(["--moe-router-load-balancing-type", "aux_loss", "--moe-aux-loss-coeff", "1e-2"])
             if job.flags.value("moe-router-topk") == 1:  # a softmax over one expert would have no gradient
                 job = job.with_flags(["--moe-router-pre-softmax"])
@@ -161,12 +180,14 @@ class MegatronComparisons(Comparisons):
     def _judge_checkpoint(self, check: Check) -> Verdict:
         """One run saves after step 2, and goes on. A second resumes it, and a third loads it otherwise."""
         (model,) = check.cases
-        settings = {setting.name: setting for setting in self.models[model]}
         if self._is_built_in:
-            saving = [Setting("padded", tuple(_PADDED.split()), replicas=2), *filter(None, [settings.get("ep")])]
-            loading = [settings["tp-sp"]]
+            saving = [Setting("padded", tuple(_PADDED.split()), replicas=2), *self._setting(model, "ep")]
+            loading = self._setting(model, "tp-sp")
         else:
-            saving, loading = [setting for setting in settings.values() if not setting.needs_16_bits], []
+            saving = [setting for setting in self.models[model] if not setting.needs_16_bits]
+            # Experts that are split otherwise have an optimizer of their own, and no Megatron loads two into one.
+            loading = self._setting(model, "ep") or self._setting(model, "etp")
+            loading += self._setting(model, "tp") if loading and loading[0].name == "etp" else []
         own = self._scenarios[model].job.flags
         dropout = [
             word for name in ("hidden-dropout", "attention-dropout") for word in (own.words_of(name) or without(name))

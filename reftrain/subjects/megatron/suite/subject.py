@@ -82,6 +82,8 @@ def known_failures_of(
 class Megatron(Subject):
     """The cpu tier is emulated. Making one fetches what it needs, and refuses whatever can be refused before a run."""
 
+    comparisons: MegatronComparisons
+
     def __init__(self, root: Path, tier: Tier, settings: Settings, observer: Path | None = None) -> None:
         """`observer` is a Python file with a listener named `Observer`, which comes between Megatron and the probe."""
         self._observers = [partial(observer_in, observer)] if observer else []
@@ -144,7 +146,10 @@ class Megatron(Subject):
 
     def scope_of(self, check: Check | None) -> Scope:
         if check and check.kind == "Equivalent":
-            return self._scope + Scope([_EQUIVALENTS_RUNS])
+            left_out = ", ".join(self.comparisons.left_out)
+            return self._scope + Scope(
+                [_EQUIVALENTS_RUNS + f" It compares gradients without {left_out}." * bool(left_out)]
+            )
         return self._scope
 
     def __getitem__(self, name: Arm | str) -> Record:

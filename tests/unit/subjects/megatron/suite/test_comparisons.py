@@ -142,6 +142,19 @@ def test_a_refusal_a_crash_and_a_missing_package_are_told_apart(tmp_path, functi
         assert not Comparing(tmp_path, 2).handles(caught.value)
 
 
+def test_what_neither_side_runs_is_named(tmp_path):
+    script = tmp_path / "job.sh"
+    script.write_text(" ".join([*LARGE.split(), "--grad-reduce-in-bf16 --optimizer adam --fp8-recipe delayed"]))
+    assert comparisons_of(script).left_out == ["--grad-reduce-in-bf16", "dropout", "delayed scaling"]
+
+
+def test_the_plainest_form_has_no_grouped_experts_where_those_are_the_default():
+    comparisons = comparisons_of()
+    variant = next(one for one in comparisons.variants("moe") if "grouped-gemm" in str(one))
+    jobs = [comparisons.job_of(one) for one in (variant.plain, variant)]
+    assert [job.flags.has("no-moe-grouped-gemm") for job in jobs] == [True, False]
+
+
 def test_a_copy_that_is_nan_differs():
     parts = [_Part("w", (2,), np.arange(2), np.float32(values)) for values in ([1, 2], [1, np.nan])]
     assert _joined(parts)[1]["w"] > 1
