@@ -38,6 +38,7 @@ CLAIM = (
 _ERROR_MAY_GROW = 2.0
 # Errors of 1e-7 are at the limit of what a sketch can estimate, and any of them may come out as another.
 _LEAST_COMPARED = 1e-5
+_NOISE_OF_A_NORM = 2e-2  # FP8's rounding alone was seen to move a gradient norm by up to 8.7e-3
 
 
 class OtherFormatError(InputError):
@@ -194,7 +195,8 @@ def no_worse_than(theirs: Verdict, judged_by: Rule, other: str) -> KnownFailure 
     if bound is not None:
         in_bytes = bool(judged_by.needs & {"memory", "peaks", "saving"})
         bound = (1 + PEAK_TOLERANCE) * bound if in_bytes else max(_ERROR_MAY_GROW * bound, _LEAST_COMPARED)
-    return KnownFailure(f"{other} fails this too", bound)
+    norm_bound = max(_ERROR_MAY_GROW * (theirs.norm_error or 0), _NOISE_OF_A_NORM)
+    return KnownFailure(f"{other} fails this too", bound, norm_bound=norm_bound)
 
 
 def unless_the_other_is_measured(skipped: Verdict, is_measured: bool, other: str) -> Verdict:

@@ -1,5 +1,6 @@
 """The rules that ask for equal bits: between arms, across a resume, and around evaluations and saves."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
@@ -9,7 +10,7 @@ from reftrain.checks.differences import at, largest_difference, moment, run_diff
 from reftrain.checks.drift import beyond_rounding, parting, without_numbers
 from reftrain.checks.soundness import NO_REPEAT, Spread
 from reftrain.checks.verdict import Verdict, failed_if, off_by, rule
-from reftrain.record.model import Record, State, phase_title, sketch_error
+from reftrain.record.model import Record, State, phase_title, relative_error, sketch_error
 
 # An evaluation moves this counter, and may move nothing else.
 _VALIDATED = "consumed_validation_samples"
@@ -19,14 +20,23 @@ _VALIDATED = "consumed_validation_samples"
 _BF16_ROUNDING = 2**-6
 
 
+def _largest_norm_error(reference: Record, run: Record) -> float:
+    expected = {step.iteration: step.grad_norm for step in reference.steps}
+    errors = [
+        relative_error(step.grad_norm, expected[step.iteration]) for step in run.steps if step.iteration in expected
+    ]
+    return math.inf if any(map(math.isnan, errors)) else max(errors, default=math.inf)
+
+
 def _judged(reference: Record, run: Record, spread: Spread, differences: list[str]) -> Verdict:
-    """The size of a failure is the largest relative difference in the loss."""
+    """The size of a failure is the largest relative difference in the loss. Adam hides a gradient's scale from that."""
     if reference.last_step != run.last_step:
         return Verdict("no verdict", [f"one run ends at step {reference.last_step}, the other at {run.last_step}"])
     equal_anyway = not differences and spread.repeats_its_bits is None
     if not (equal_anyway or spread.expects_equal_bits(run)):
         return Verdict("skipped", ["this trainer does not repeat its own bits; --deterministic-mode may help"])
-    return failed_if(differences, size=largest_difference(reference, run))
+    verdict = failed_if(differences, size=largest_difference(reference, run))
+    return replace(verdict, norm_error=_largest_norm_error(reference, run)) if differences else verdict
 
 
 def _equal_but_for_rounding(reference: Record, run: Record, spread: Spread, after: int = 0) -> Verdict:

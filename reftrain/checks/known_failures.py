@@ -1,6 +1,7 @@
 """Failures that are expected of some versions of Megatron. They are strict: one that passes fails."""
 
 import fnmatch
+import math
 import re
 import tomllib
 from collections.abc import Iterator, Sequence
@@ -35,6 +36,7 @@ class _Entry:
     load_fix: bool | None = None  # only for runs with the fix, or only for those without it
     strict: bool = True
     recipe: Literal["mxfp8", "blockwise", "tensorwise", "delayed"] | None = None
+    norm_bound: float = math.inf
 
     @property
     def patterns(self) -> list[str]:
@@ -46,10 +48,14 @@ class KnownFailure:
     reason: str
     bound: float | None = None  # the largest size that is excused, in the rule's own unit
     strict: bool = True
+    norm_bound: float = math.inf  # the largest error of the gradient norm, for the rules that measure it
+
+    def _norm_is_beyond(self, verdict: Verdict) -> bool:
+        return (verdict.norm_error or 0) > self.norm_bound
 
     def excuses(self, verdict: Verdict) -> bool:
         """With a bound, a failure that has no size is of another kind than the known one."""
-        if verdict.outcome != "failed":
+        if verdict.outcome != "failed" or self._norm_is_beyond(verdict):
             return False
         return self.bound is None or (verdict.size is not None and verdict.size <= self.bound)
 
@@ -58,6 +64,9 @@ class KnownFailure:
         if verdict.passed and self.strict:
             problem = f"it passed, so strike out its entry: {self.reason}"
             return Verdict("failed", [problem], "a known failure still fails")
+        if self._norm_is_beyond(verdict):
+            errors = f"{verdict.norm_error:.1e}, and in the known failure by at most {self.norm_bound:.1e}"
+            return replace(verdict, details=[f"the gradient norm is off by {errors}: {self.reason}", *verdict.details])
         if verdict.outcome == "failed":
             size = "of another kind" if verdict.size is None else f"{verdict.size:,.10g}"
             beyond = f"this failure is {size}, and the known one is at most {self.bound:,.10g}: {self.reason}"
@@ -73,8 +82,9 @@ def _read_entry(stored: object, where: str, tests: Sequence[str]) -> _Entry:
     texts = ("".join(entry.patterns), entry.versions, entry.reason)
     if stored.keys() - set(known) or not all(map(str.strip, texts)):
         raise InputError(f"{where}: it must have {', '.join(known[:3])}, and may have {', '.join(known[3:])}")
-    if entry.bound is not None and not entry.bound >= 0:
-        raise InputError(f"{where}: its bound must be a number, 0 or more")
+    for name, bound in {"bound": entry.bound, "norm_bound": entry.norm_bound}.items():
+        if bound is not None and not bound >= 0:
+            raise InputError(f"{where}: its {name} must be a number, 0 or more")
     try:
         SpecifierSet(entry.versions)
     except InvalidSpecifier as error:
@@ -121,5 +131,6 @@ def read_known_failures(
         same_set_up = entry.device in (None, device) and entry.load_fix in (None, load_fix)
         same_scenario = entry.scenario in (None, "built-in" if built_in else "other") and entry.recipe in (None, recipe)
         if version in SpecifierSet(entry.versions) and same_set_up and same_scenario:
-            known |= dict.fromkeys(entry.tests, KnownFailure(entry.reason.strip(), entry.bound, entry.strict))
+            failure = KnownFailure(entry.reason.strip(), entry.bound, entry.strict, entry.norm_bound)
+            known |= dict.fromkeys(entry.tests, failure)
     return known

@@ -20,6 +20,7 @@ class Verdict:
     details: list[str] = field(default_factory=list)  # problems with the earliest first, reasons, or notes on a pass
     claim: str = ""
     size: float | None = None  # of a failure, in the rule's own unit
+    norm_error: float | None = None  # the gradient norm's largest, where the size is the loss's
 
     @property
     def passed(self) -> bool:

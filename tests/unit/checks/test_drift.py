@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import pytest
 
+from reftrain.checks.baselines import no_worse_than
 from reftrain.checks.cases import Case
-from reftrain.checks.equality import resumes_exactly
+from reftrain.checks.equality import resumes_exactly, same_bits
+from reftrain.checks.known_failures import KnownFailure
 from reftrain.checks.plan import Judge, plan
 from reftrain.checks.soundness import Spread
 from reftrain.config.arms import Arm
@@ -13,6 +15,7 @@ from reftrain.config.terms import Step
 from reftrain.record.expected import Expected
 from reftrain.record.logged import Logged, Losses, Series
 from reftrain.record.model import Phase, Rank, Record, State
+from reftrain.subjects.megatron.suite.subject import known_failures_of
 
 PEAK = 10 * 2**20
 OFF = Case("off", Arm("off", overlap=False), 4)
@@ -125,3 +128,18 @@ def test_an_exact_repeat_does_not_hold_logs_with_clipping_to_equal_losses(clip, 
     off, on = (replace(logged, expected=Expected(gather=gather, clip=clip)) for gather in ("off", "on"))
     spread = Spread(replace(Spread().losses, relative=0.0))
     assert spread.tolerance_for(off, on).relative == tolerance
+
+
+@pytest.mark.parametrize(("norm", "excused"), [(5.2e-3, True), (-0.5, False), (float("nan"), False)])
+@pytest.mark.parametrize(
+    "test", ["neutral-later-scratch-on-overlap", "resume-bits-resume-off-flipped", "resume-bits-resume-on-flipped"]
+)
+def test_a_small_error_in_the_loss_does_not_excuse_a_large_one_in_the_gradient_norm(test, norm, excused):
+    def failure(norm):
+        return same_bits(run("off"), run("off", losses=(0, 0, 0, 2e-4), norms=(0, 0, norm, 0)))
+
+    stock = known_failures_of("stock", "0.19.2", "cpu", built_in=True, load_fix=False, recipe="delayed")[test]
+    for known in (stock, no_worse_than(failure(5e-4), same_bits, "the base")):
+        assert known.excuses(failure(norm)) == excused
+        assert excused or known.applied_to(failure(norm)).details[0].startswith("the gradient norm is off by")
+    assert KnownFailure("An entry that bounds only the loss.", bound=1e-3).excuses(failure(norm))

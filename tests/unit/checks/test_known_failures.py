@@ -67,6 +67,7 @@ def test_a_failure_beyond_its_bound_is_still_red(size, excused):
         ("reason =", "why =", "missing required field `reason`"),
         ("reason =", "bond = 1\nreason =", "may have scenario, device, bound"),
         ("reason =", "bound = nan\nreason =", "its bound must be a number"),
+        ("reason =", "norm_bound = -1\nreason =", "its norm_bound must be a number"),
         ("[[failure]]", "[[failure]", "not valid TOML"),
     ],
 )
