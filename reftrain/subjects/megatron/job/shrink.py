@@ -158,9 +158,13 @@ def _shrink_parallelism(edits: _Edits, ranks: int) -> _Layout:
     # Attention and the experts each divide the same ranks in their own way.
     dense_ranks = tensor * context * pipeline
     expert_tensor, expert = (min(size, 2) for size in expert_sizes[:2])
-    if given.has("use-tp-pp-dp-mapping") and pipeline > 1:  # which needs as many replicas of either
-        expert = min(expert, tensor * context)
-        expert_tensor = tensor * context // expert
+    if given.has("use-tp-pp-dp-mapping") and pipeline > 1:
+        # Megatron then asks for as many replicas of either. A job that it refuses for that must stay refused.
+        if math.prod(dense_sizes) == math.prod(expert_sizes):
+            expert = min(expert, tensor * context)
+            expert_tensor = tensor * context // expert
+        elif expert_tensor * expert == tensor * context:
+            expert_tensor, expert = 1, expert_tensor * expert // 2
     expert_ranks = expert_tensor * expert * pipeline
     data = 1 if ranks == math.prod(dense_sizes) else 2
     new_ranks = min(max(dense_ranks * data, expert_ranks), MOST_RANKS)

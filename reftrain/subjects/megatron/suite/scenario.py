@@ -36,6 +36,7 @@ _TRUST = "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE"
 EMULATED_GPUS = {"mxfp8": "gb200", "blockwise": "h100", "tensorwise": "h100", "delayed": "h100"}
 # The suite leaves such flags out too, but they turn on nothing that it could have tested.
 _NOT_FEATURES = Tag.FILES | Tag.MONITORING | Tag.DATA | Tag.REAL_DATA | Tag.TUNING | Tag.IMPLIED
+_FEATURES_OF_DATA = ("sft", "fim-data", "multiple-validation-sets", "full-validation")
 _SAID_OTHERWISE = ("lr-warmup-fraction", "pretrained-checkpoint", "cp-comm-type")
 _LIBRARIES = {
     Tag.DEEPEP: "DeepEP or HybridEP",
@@ -162,14 +163,16 @@ class Scenario:
         given = self._given.with_flags(["--ranks", str(self._given_ranks)])
         flags, own = given.flags, self.job.flags
         run = {name for case in cases for name in self.job_of(case).flags.names()}
-        gone = [name for name in flags.names() if name not in {*run, *flags.tagged(_NOT_FEATURES), *_SAID_OTHERWISE}]
+        not_features = {*flags.tagged(_NOT_FEATURES), *_SAID_OTHERWISE}.difference(_FEATURES_OF_DATA)
+        gone = [name for name in flags.names() if name not in run | not_features]
         swapped = [name for name in flags.tagged(Tag.KERNELS) if own.get(name, flags.get(name)) != flags.get(name)]
         libraries = {name: title for tag, title in _LIBRARIES.items() for name in flags.tagged(tag)}
         found = [_LIBRARY_OF_VALUE.get(flags.get(name), " ".join(flags.words_of(name))) for name in swapped]
         found += [libraries.get(name, f"--{name}") for name in gone]
         found += [what for what, count in _shardings(self.job).items() if count <= 1 < _shardings(given)[what]]
-        if not flags.has("bf16"):
-            found.append("training without --bf16")
+        if self.hardware.emulated and flags.has("use-flash-attn"):
+            found.append(_LIBRARY_OF_VALUE["flash"])
+        found += [f"training without --{name}" for name in ("bf16", "use-distributed-optimizer") if not flags.has(name)]
         if given.gathers and not all(flags.has(flag.removeprefix("--")) for flag in given.gather_flags):
             found.append("MXFP8 gather without buffer reuse")
         if not self.job.can_load_masters:
@@ -199,10 +202,16 @@ class Scenario:
 
 def _shardings(job: Job) -> dict[str, int]:
     """Fewer ranks may leave only one of each."""
+    has_experts = job.flags.has("num-experts")
     holders_of_experts = job.size("expert-model") * job.size("expert-tensor") * job.stages
     return {
         "data parallelism": job.replicas,
-        "replicas of the experts": job.ranks // holders_of_experts if job.flags.has("num-experts") else 0,
+        "tensor parallelism": job.size("tensor-model"),
+        "pipeline parallelism": job.stages,
+        "context parallelism": job.size("context"),
+        "expert parallelism": job.size("expert-model"),
+        "tensor parallelism of the experts": job.size("expert-tensor") if has_experts else 0,
+        "replicas of the experts": job.ranks // holders_of_experts if has_experts else 0,
         "several optimizer instances": job.flags.value("num-distributed-optimizer-instances"),
     }
 

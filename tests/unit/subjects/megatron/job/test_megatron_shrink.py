@@ -1,5 +1,7 @@
 """Shrinking a job for a CPU. The rules that a result must obey are Megatron's and MXFP8's, restated here."""
 
+from itertools import product
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -178,6 +180,15 @@ def test_a_pipeline_that_is_not_mapped_last_keeps_as_many_replicas_of_the_expert
         --expert-tensor-parallel-size {expert_tensor}"""
     job, _ = shrunk_job(f"{LARGE} {flags}", 16)
     assert (job["expert-model-parallel-size"], job["expert-tensor-parallel-size"]) == kept
+
+
+@pytest.mark.parametrize("sizes", list(product((1, 2, 4), (1, 2), (1, 2, 8), (1, 2))))
+def test_that_mapping_is_refused_after_shrinking_if_and_only_if_it_was_before(sizes):
+    names = [f"{kind}-parallel-size" for kind in ("tensor-model", "context", "expert-model", "expert-tensor")]
+    flags = " ".join(f"--{name} {size}" for name, size in zip(names, sizes, strict=True))
+    job, _ = shrunk_job(f"{LARGE} --use-tp-pp-dp-mapping --pipeline-model-parallel-size 2 --num-experts 8 {flags}", 32)
+    tensor, context, expert, expert_tensor = (int(job[name]) for name in names)
+    assert (tensor * context == expert * expert_tensor) == (sizes[0] * sizes[1] == sizes[2] * sizes[3])
 
 
 SIZES = st.sampled_from([1, 2, 3, 8])

@@ -94,7 +94,15 @@ def test_a_recipe_that_cannot_be_run_is_not_replaced(tmp_path, flags, capability
         ("--overlap-param-gather-with-optimizer-step", ["--overlap-param-gather-with-optimizer-step"]),
         ("--fp8-recipe mxfp8", ["MXFP8 gather without buffer reuse"]),
         ("--without bf16", ["training without --bf16"]),
+        ("--without use-distributed-optimizer", ["training without --use-distributed-optimizer"]),
+        ("--sft --fim-data --fim-rate 0.5", ["--sft", "--fim-data"]),
+        ("--use-flash-attn", ["flash-attn"]),
         ("--pipeline-model-parallel-size 2", ["replicas of the experts"]),
+        (
+            "--use-tp-pp-dp-mapping --pipeline-model-parallel-size 2 --tensor-model-parallel-size 4 "
+            "--expert-model-parallel-size 2 --expert-tensor-parallel-size 2",
+            ["tensor parallelism of the experts"],
+        ),
     ],
 )
 def test_a_feature_that_no_case_runs_is_named(flags, untested):
