@@ -37,7 +37,7 @@ def install(cache: Path) -> None:
     after_import("megatron.core.datasets.utils", _skip_make)
     after_import("megatron.core.datasets.gpt_dataset", _keep_mock_tokens_in_vocabulary)
     after_import("megatron.legacy.fused_kernels", _skip_fused_kernel_build)
-    after_import("emerging_optimizers", _add_legacy_soap)
+    after_import("emerging_optimizers", functools.partial(_add_legacy_soap, cache=cache))
 
 
 def fork_checkpoint_workers() -> None:
@@ -93,10 +93,14 @@ def _add_numpy_product(mapping: ModuleType) -> None:
         numpy.product = numpy.prod  # type: ignore[attr-defined]
 
 
-def _add_legacy_soap(optimizers: ModuleType) -> None:
-    """0.21 imports SOAP under a name that emerging-optimizers 0.3.0 lacks, and otherwise finds no Muon either."""
+def _add_legacy_soap(optimizers: Any, cache: Path) -> None:
+    """0.21 imports SOAP under a name that emerging-optimizers 0.3.0 lacks, and otherwise finds no Muon either.
+
+    Only the copy that reftrain chose and fetched is repaired. With the user's own, their job would fail too.
+    """
+    is_ours = Path(optimizers.__file__).resolve().is_relative_to((cache / "packages").resolve())
     name = f"{optimizers.__name__}.legacy_soap"
-    if not importlib.util.find_spec(name):
+    if is_ours and not importlib.util.find_spec(name):
         sys.modules[name] = importlib.import_module(f"{optimizers.__name__}.soap")
 
 

@@ -1,6 +1,7 @@
 """From a Megatron and a launch script to the job of each case."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -33,6 +34,8 @@ _LONGEST = {"samples": 100_000, "iters": 100}
 _CONTROL_FACTOR = 1 + 2**-8
 _FP8_FLAGS = ("fp8-format", "fp8-recipe", "moe-router-padding-for-fp8")
 _TRUST = "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE"
+_NAMES_A_CHECKPOINT = re.compile(r"(.*-)?(load|checkpoint|ckpt)(-dir|-path)?")
+_IN_A_CHECKPOINT = ("latest_checkpointed_iteration.txt", ".metadata")
 EMULATED_GPUS = {"mxfp8": "gb200", "blockwise": "h100", "tensorwise": "h100", "delayed": "h100"}
 # The suite leaves such flags out too, but they turn on nothing that it could have tested.
 _NOT_FEATURES = Tag.FILES | Tag.MONITORING | Tag.DATA | Tag.REAL_DATA | Tag.TUNING | Tag.IMPLIED
@@ -136,19 +139,31 @@ class Scenario:
         return [*without(*_FP8_FLAGS), *self._given.flags.words_of("transformer-impl")]
 
     @property
-    def _trusts_its_checkpoints(self) -> bool:
-        """Delayed scaling pickles its histories, and the suite loads no checkpoint but its own."""
+    def _needs_trust(self) -> bool:
+        """Delayed scaling pickles its histories. If the user has said whether those may be loaded, that holds."""
         return self.recipe == "delayed" and _TRUST not in {*os.environ, *self.job.environment}
 
     @property
     def environment(self) -> dict[str, str]:
-        return self.job.environment | ({_TRUST: "1"} if self._trusts_its_checkpoints else {})
+        trusts = self._needs_trust and not _flag_with_a_checkpoint(self.job.flags)
+        return self.job.environment | ({_TRUST: "1"} if trusts else {})
 
     @property
     def changes(self) -> list[str]:
         """How the job that runs differs from the user's."""
-        trust = f"{_TRUST} is 1, without which newer Transformer Engines load no checkpoint of delayed scaling."
-        return self._shrunk.changes + ([trust] if self._trusts_its_checkpoints else [])
+        return self._shrunk.changes
+
+    @property
+    def notices(self) -> list[str]:
+        """For a report's first lines."""
+        if not self._needs_trust:
+            return [self.precision]
+        flag = _flag_with_a_checkpoint(self.job.flags)
+        ours = (
+            f"leaves it unset, since --{flag} reads one that it did not write" if flag else "sets it; your job does not"
+        )
+        need = f"Transformer Engine 2.16.1 and later load a checkpoint of delayed scaling only with {_TRUST}=1."
+        return [self.precision, f"{need} The suite {ours}."]
 
     @property
     def precision(self) -> str:
@@ -198,6 +213,16 @@ class Scenario:
             case.arm.flags,
             case.more_flags,
         )
+
+
+def _flag_with_a_checkpoint(flags: Flags) -> str | None:
+    """Of those that pass through. A fork's own flag is known by its name, or by what its folder holds."""
+    for name in flags.names():
+        values = [] if name in flags.tagged(Tag.SIDE_EFFECTS) else flags.words_of(name)[1:]
+        is_there = any(os.path.exists(f"{value}/{file}") for value in values for file in _IN_A_CHECKPOINT)
+        if is_there or (values and _NAMES_A_CHECKPOINT.fullmatch(name)):
+            return name
+    return None
 
 
 def _shardings(job: Job) -> dict[str, int]:

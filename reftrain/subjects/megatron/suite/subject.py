@@ -142,7 +142,7 @@ class Megatron(Subject):
 
     @cached_property
     def _scope(self) -> Scope:
-        return Scope([self.scenario.precision], self.scenario.changes, self.scenario.untested(self.cases.values()))
+        return Scope(self.scenario.notices, self.scenario.changes, self.scenario.untested(self.cases.values()))
 
     def scope_of(self, check: Check | None) -> Scope:
         if check and check.kind == "Equivalent":

@@ -181,3 +181,15 @@ def test_a_warning_may_skip_files_and_others_still_name_their_line(run):
     assert "FutureWarning: no groups" in output
     assert re.search(r"<string>:\d+: UserWarning: too old", output)
     assert re.search(r"groups\.py:\d+: UserWarning: too new", output)
+
+
+@pytest.mark.parametrize(("place", "is_repaired"), [("cache/packages/fetched", True), ("site-packages", False)])
+def test_only_a_fetched_package_of_optimizers_gets_the_name_that_it_lacks(run, tmp_path, place, is_repaired):
+    make_folder(tmp_path / place, {"emerging_optimizers/__init__.py": "", "emerging_optimizers/soap.py": "SOAP = 7"})
+    program = f"""
+        import sys
+        sys.path.insert(0, {str(tmp_path / place)!r})
+        import emerging_optimizers
+        from emerging_optimizers.legacy_soap import SOAP
+        print(SOAP)"""
+    assert run({}, program).endswith("7" if is_repaired else "No module named 'emerging_optimizers.legacy_soap'")

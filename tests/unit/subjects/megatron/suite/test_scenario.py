@@ -116,7 +116,23 @@ def test_only_delayed_scaling_trusts_pickles_and_only_if_the_script_does_not_say
     delayed = "python pretrain_gpt.py --fp8-format hybrid"
     for script, value in {delayed: "1", f"{name}=0 {delayed}": "0", f"{delayed} --fp8-recipe tensorwise": None}.items():
         scenario = scenario_of(tmp_path, script)
-        assert (scenario.environment.get(name), name in "".join(scenario.changes)) == (value, value == "1")
+        assert (scenario.environment.get(name), name in "".join(scenario.notices)) == (value, value == "1")
+
+
+@pytest.mark.parametrize(
+    ("flags", "trusts"),
+    [
+        ("--load {0} --pretrained-checkpoint {0} --ckpt-fully-parallel-load --ckpt-format torch_dist", True),
+        ("--export-kd-teacher-load /on/another/machine", False),
+        ("--my-forks-teacher {0}", False),
+    ],
+)
+def test_pickles_are_not_trusted_if_the_job_reads_a_checkpoint_of_its_own(tmp_path, flags, trusts):
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("1")
+    settings = Settings(megatron=str(CHECKOUT), flags=f"--fp8-recipe delayed {flags.format(tmp_path)}")
+    subject = Megatron(tmp_path, "gpu", settings)
+    assert ("NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE" in subject.scenario.environment) == trusts
+    assert ("sets it" if trusts else f"unset, since {flags.split()[0]}") in subject.scope_of(None).notices[1]
 
 
 def test_a_job_without_fp8_is_told_what_it_gets(tmp_path):
