@@ -87,7 +87,8 @@ class Arguments:
                 refuse(f"{self.function} with {name}")
 
     def finish(self) -> None:
-        refuse_unless(not self._unread, f"{self.function} with {', '.join(sorted(self._unread))}")
+        unread = ", ".join(sorted(self._unread))
+        refuse_unless(not unread, f"{self.function} with this release's arguments ({unread})")
 
 
 class Launch(dict[str, Any]):

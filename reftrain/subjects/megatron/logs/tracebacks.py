@@ -6,6 +6,10 @@ from pathlib import Path
 import reftrain
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in ')
+# Of the emulator's refusals, only these depend on the release: a kernel's name, or its arguments.
+_UNKNOWN_KERNEL = re.compile(
+    r"not emulated: (\w+\.[\w.]+$|.* (with (this release's|\d+) arguments|without the argument))"
+)
 _PASSING_THROUGH = (f"{Path(reftrain.__file__).parent}/", "/shared/reftrain/", "/torch/", "/triton/", "<frozen ")
 
 
@@ -25,4 +29,6 @@ def with_engine_hint(message: str, log: str, option: str) -> str:
     if not any(re.search(r"/transformer_engine(/|\.py)", file) for file, _ in frames_in(log)[:1]):
         return message
     first, newline, rest = message.partition("\n")
+    if "not emulated: " in first and not _UNKNOWN_KERNEL.search(first):
+        return message
     return f"{first} (inside Transformer Engine; {option} chooses another){newline}{rest}"

@@ -46,7 +46,7 @@ class BrokenStart:
     def __init__(
         self, root: Path, make: Callable[[Case, Path], None], flags: Flags, gather: Gather, varied: Sequence[str]
     ) -> None:
-        """`varied` are the flags, beside gather and overlap, that only some cases have."""
+        """`gather` is "off" if no case gathers. `varied` are the other flags, beside overlap, that only some have."""
         self._root, self._make, self._flags, self._gather, self._varied = root, make, flags, gather, tuple(varied)
         self._folder = root / "broken-start"
 

@@ -132,7 +132,8 @@ class Megatron(Subject):
         )
         self._entry = self.job.entry
         varied = [*UNFUSED, *(self.cases["tp-on"].more_flags if parallel else ())]
-        self._broken_start = BrokenStart(root, self.make, self.job.flags, self.job.gather, varied)
+        gather = "off" if self.job.why_no_gather else self.job.gather
+        self._broken_start = BrokenStart(root, self.make, self.job.flags, gather, varied)
         _ = self.scenario.job_of(self.cases["repeat"]).words  # refuses a value that only running the script could give
 
     def _saver_flags(self) -> list[str]:
