@@ -9,13 +9,15 @@ from reftrain.checks.verdict import Verdict, failed_if, off_by, rule
 from reftrain.record.model import Record, State, relative, relative_error
 
 # Relative errors. docs/equivalent.md has the noise that was measured under each.
-TOLERANCES: dict[Precision, float] = {"fp32": 3e-5, "recipe": 3e-5, "bf16": 0.15}
+TOLERANCES: dict[Precision, float] = {"fp32": 3e-5, "recipe": 3e-5, "bf16": 0.15, "fp8": 0.5}
 BF16_ROUNDING = 2**-6  # of one value, times four for the estimate
-BETWEEN_TRAINERS = 0.5  # in FP8
+# The loss and the norm are sums, in which rounding cancels. With clipping, only the norm shows a common factor.
+_SHARE_OF_SUMS = 0.1
 # Some gradients, such as that of a bias on the keys, are zero but for rounding.
 _FLOOR = 1e-3  # of the largest tensor of the kind
 # These runs have no momentum, so Adam's first moment is the clipped gradient.
 _KINDS = {"exp_avg.": "the gradient of ", "master.": "the updated weight "}
+_SUMS = ("the loss is", "the gradient norm is")
 _SQUARES = "exp_avg_sq."  # which say nothing new
 
 Difference = tuple[float, str]
@@ -88,9 +90,11 @@ def is_equivalent(plain: Record, run: Record, tolerance: float) -> Verdict:
         return Verdict("no verdict", ["no gradient reached Adam in the plainest form"])
     found = differences(plain, run)
     largest = max(error for error, _ in found)
-    if largest <= tolerance:
+    for_sums = max(min(tolerance, TOLERANCES["fp32"]), _SHARE_OF_SUMS * tolerance)
+    problems = [text for error, text in found if error > (for_sums if text.startswith(_SUMS) else tolerance)]
+    if not problems:
         return Verdict("passed", [f"the largest error is {largest:.1e}, and {tolerance:g} is allowed"], size=largest)
-    return failed_if([text for error, text in found if error > tolerance], size=largest)
+    return failed_if(problems, size=largest)
 
 
 @rule("a resume restores every random state, and so repeats the dropout", needs=["steps", "states"])

@@ -11,8 +11,9 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Literal
 
-# "recipe" is the job's own, with gather on.
-Precision = Literal["fp32", "bf16", "recipe"]
+# "recipe" is the job's own, with gather on, and is for settings that round alike.
+# "fp8" is the same without gather, and judges the others loosely.
+Precision = Literal["fp32", "bf16", "recipe", "fp8"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Setting:
     # It changes the shape of a GEMM, or what is rounded. In 8 or 16 bits that alone would move the gradients.
     rounds_otherwise: bool = True
     needs_16_bits: bool = False
+    in_fp8: bool = False
     replicas: int = 1  # the fewest data-parallel ones
     premise: tuple[str, ...] = ()  # flags without which it cannot run, and which the plainest form so gets too
     claims: frozenset[str] = frozenset()  # two settings that claim the same cannot share a run
@@ -33,8 +35,7 @@ class Variant:
     settings: tuple[Setting, ...]
     precision: Precision
     premise: tuple[str, ...] = ()
-    # In bf16, rounding would send some tokens to other experts. So each goes to all, unless this is set.
-    keeps_routing: bool = False
+    uses_all_experts: bool = False  # for each token, so that rounding cannot change a route
 
     def __str__(self) -> str:
         return "+".join(setting.name for setting in self.settings) or "plain"
@@ -62,8 +63,11 @@ def variant_of(model: str, settings: Sequence[Setting]) -> Variant:
     precision: Precision = "recipe"
     if any(setting.rounds_otherwise for setting in settings):
         precision = "bf16" if any(setting.needs_16_bits for setting in settings) else "fp32"
+    if any(setting.in_fp8 for setting in settings):
+        precision = "fp8"
     premises = dict.fromkeys(setting.premise for setting in settings)
-    return Variant(model, tuple(settings), precision, tuple(word for premise in premises for word in premise))
+    premise = tuple(word for premise in premises for word in premise)
+    return Variant(model, tuple(settings), precision, premise, uses_all_experts=precision in ("bf16", "fp8"))
 
 
 Fits = Callable[[Variant], bool]

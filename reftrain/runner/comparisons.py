@@ -9,7 +9,6 @@ from functools import cache, partial
 from pathlib import Path
 
 from reftrain.checks.equivalence import (
-    BETWEEN_TRAINERS,
     BF16_ROUNDING,
     TOLERANCES,
     differing_gradients,
@@ -27,6 +26,7 @@ from reftrain.runner.runs import Runs
 # With a larger epsilon, the update does not turn the rounding of a tiny gradient into a whole step.
 TWO_STEPS = """--train-iters 10 --exit-interval 2 --lr 1e-3 --min-lr 0 --lr-decay-style constant --lr-decay-iters 10
     --lr-warmup-iters 1 --lr-warmup-init 0 --adam-beta1 0 --adam-beta2 0 --adam-eps 1e-5 --eval-iters 0""".split()  # noqa: SIM905
+_NO_ROUNDING = 0.9  # a gradient of zero is off by 1
 _WORST_FIRST = ("failed", "no verdict", "passed", "skipped")
 
 
@@ -59,7 +59,7 @@ class Comparisons(ABC):
     def name_of(self, variant: Variant) -> str:
         """Of its folder, which is short enough for any file system."""
         digest = hashlib.sha256(" ".join([str(variant), *variant.flags]).encode()).hexdigest()[:6]
-        return f"{variant.model}-{variant.precision}{'-routed' * variant.keeps_routing}-{str(variant)[:120]}-{digest}"
+        return f"{variant.model}-{variant.precision}{'-all' * variant.uses_all_experts}-{str(variant)[:120]}-{digest}"
 
     def __getitem__(self, variant: Variant) -> Record:
         return self.runs.once(self.name_of(variant), partial(self.make, variant))
@@ -70,7 +70,7 @@ class Comparisons(ABC):
             # One that does not pass by itself would only spoil the runs of others.
             found = [found for variant in variants for found in self._findings(variant)]
             alone = {part.settings for part, verdict in found if not verdict.passed}
-            sound = [setting for setting in self.models[model] if (setting,) not in alone]
+            sound = [setting for setting in self.models[model] if (setting,) not in alone and not setting.in_fp8]
             variants += every_pair(model, sound, partial(self.fits, thorough=True))
         return variants
 
@@ -122,8 +122,8 @@ class Comparisons(ABC):
         would_not_show = first.size is not None and first.size <= 2 * TOLERANCES["bf16"]
         if variant.precision != "fp32" or would_not_show:
             return first
-        in_bf16 = replace(variant, precision="bf16")
-        routed = replace(in_bf16, keeps_routing=True)
+        routed = replace(variant, precision="bf16")
+        in_bf16 = replace(routed, uses_all_experts=True)
         second = self.compare(routed)
         if second.passed or second.size is None:
             is_open = first.size is None and second.outcome == "no verdict"
@@ -142,23 +142,36 @@ class Comparisons(ABC):
             verdict = is_equivalent(self[variant.plain], self[variant], tolerance=TOLERANCES[variant.precision])
         except RunError as error:
             verdict = verdict_on(error)
+        if verdict.outcome == "failed" and verdict.size and variant.settings and variant.uses_all_experts:
+            verdict = self._unless_it_is_rounding(variant, verdict)
         about = f"with {variant if verdict.passed else variant.in_full()}, in {self.precision_of(variant)}"
         return replace(verdict, details=[f"{about}: {verdict.details[0]}", *verdict.details[1:]])
+
+    def _unless_it_is_rounding(self, variant: Variant, failure: Verdict) -> Verdict:
+        """Rounding grows with a model's depth. The plainest form shows by how much, against a finer precision."""
+        coarse = replace(variant, settings=())
+        fine = replace(coarse, precision="bf16" if variant.precision == "fp8" else "fp32")
+        try:
+            control = is_equivalent(self[fine], self[coarse], tolerance=TOLERANCES[variant.precision])
+        except RunError:
+            return failure
+        noise, error = control.size or 0, failure.size or math.inf
+        if TOLERANCES[variant.precision] < error <= min(2 * noise, _NO_ROUNDING):
+            why = f"rounding alone moves the plainest form by {noise:.1e}, so an error of {error:.1e} proves nothing"
+            return Verdict("skipped", [why])
+        return failure
 
     def against(self, other: "Comparisons", model: str) -> Verdict:
         """Two trainers' plainest forms. They may round differently, which FP8 makes much of."""
         verdicts = []
-        for variant, tolerance in (
-            (Variant(model, (), "fp32"), TOLERANCES["fp32"]),
-            (Variant(model, (), "recipe"), BETWEEN_TRAINERS),
-        ):
+        for variant in (Variant(model, (), "fp32"), Variant(model, (), "fp8", uses_all_experts=True)):
             try:
                 theirs = other[variant]
             except RunError as error:
                 verdicts.append(Verdict("skipped", [f"the other has no such run: {error}"]))
                 continue
             try:
-                verdict = same_numbers(theirs, self[variant], tolerance=tolerance)
+                verdict = same_numbers(theirs, self[variant], tolerance=TOLERANCES[variant.precision])
             except RunError as error:
                 verdict = Verdict("no verdict", [str(error)])
             verdicts.append(

@@ -169,6 +169,7 @@ LAYOUT_FAULTS = [
 ]
 LAYOUT_WITNESSES = {
     "equivalent-gradients-moe-tp-etp": r"with tp-etp \(.*\), in fp32: the gradient of .* differs by about 2\.0e\+00",
+    "equivalent-gradients-moe-tp-on-fp8": r"in mxfp8: the gradient of .* differs by about 2\.\de\+00",
     "equivalent-resume-gpt": r"rank 0's random state 'model-parallel-rng' is not the one that was saved",
     "equivalent-checkpoint-gpt": r"load at step 2: exp_avg\..* differs",
     "equivalent-against-gpt": r"in fp32: the updated weight .* differs",

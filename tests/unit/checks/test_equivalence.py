@@ -147,7 +147,7 @@ class Routed(MadeUp):
     """Setting a gives these results in fp32, in bf16 with the job's routing, and with each token at every expert."""
 
     def make(self, variant, path):
-        result = self._error_of[0 if variant.precision == "fp32" else 1 if variant.keeps_routing else 2]
+        result = self._error_of[0 if variant.precision == "fp32" else 2 if variant.uses_all_experts else 1]
         if "a" in str(variant).split("+") and result == "crash":
             raise CheckError("it crashes")
         write_record(record(result if "a" in str(variant).split("+") else 0.0), path)
@@ -172,7 +172,7 @@ def test_a_changed_route_does_not_confirm_a_fault_that_is_only_in_fp32(tmp_path)
             is_tried = "a" in str(variant).split("+")
             in_fp32 = is_tried and variant.precision == "fp32"
             dense = {"exp_avg.attention": [1.0 + in_fp32] * 8}
-            write_record(record(0.4 * (in_fp32 or (is_tried and variant.keeps_routing)), sketches=dense), path)
+            write_record(record(0.4 * (in_fp32 or (is_tried and not variant.uses_all_experts)), sketches=dense), path)
 
     assert Flipping(tmp_path, None).not_passed() == {}
 
@@ -190,6 +190,20 @@ def test_a_changed_route_does_not_confirm_a_fault_that_is_only_in_fp32(tmp_path)
 )
 def test_the_rule_names_what_differs(run, problem):
     assert is_equivalent(record(), run, tolerance=3e-5).details[0].startswith(problem)
+
+
+def test_a_common_factor_shows_in_the_norm_even_in_bf16():
+    assert is_equivalent(record(), record(norm=1.12), tolerance=0.15).details[0].startswith("the gradient norm is")
+
+
+@pytest.mark.parametrize(
+    ("error", "noise", "outcome"), [(0.2, 0, "passed"), (0.6, 0.1, "failed"), (0.6, 0.4, "skipped"), (-2, 5, "failed")]
+)
+def test_an_error_in_fp8_proves_nothing_if_the_model_rounds_as_much(tmp_path, error, noise, outcome):
+    trainer = MadeUp(
+        tmp_path, lambda names, precision: error if names else (precision == "bf16") * -noise / (1 + noise)
+    )
+    assert trainer.compare(variant_of("model", [Setting("x", (), in_fp8=True)])).outcome == outcome
 
 
 def test_a_gradient_that_is_only_rounding_is_judged_against_the_largest():

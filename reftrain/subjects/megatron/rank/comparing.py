@@ -30,6 +30,7 @@ from reftrain.subjects.megatron.rank.adapter import MegatronAdapter, is_quantize
 from reftrain.subjects.megatron.rank.hooks import FUNCTIONS, TRAINING, Finished, Listener, Model, Result, describe
 
 _GAIN_SPREAD, _BIAS_SPREAD = 0.1, 0.01
+_DEFAULT_SEED = 1234  # Megatron's, whose weights the bounds in stock.toml were measured on
 _NO_KERNEL = "No dot product attention backend"  # Transformer Engine finds that out only in a step
 _NO_PACKAGE = re.compile("not installed|(pip|[Pp]lease) install")
 _REFUSALS = (AssertionError, NotImplementedError, ValueError)
@@ -77,7 +78,8 @@ def _values_in(nested: Any) -> Iterable[Any]:
 
 
 def _start_values(place: _Place, seed: int, is_gain: bool) -> NDArray[np.float32]:
-    noise = np.random.default_rng([seed, zlib.crc32(place.name.encode())]).standard_normal(place.shape, np.float32)
+    generator = np.random.default_rng(zlib.crc32(place.name.encode(), seed ^ _DEFAULT_SEED))
+    noise = generator.standard_normal(place.shape, np.float32)
     values = is_gain + _GAIN_SPREAD * noise if len(place.shape) == 1 else noise / place.shape[-1] ** 0.5
     return torch.from_numpy(values.ravel()[place.whole]).bfloat16().float().numpy()
 
@@ -145,13 +147,22 @@ class Comparing(Listener):
             self._end_if_done()
             return
         self._note("build", [Shard(name, (0, 0), 0, named.tensor) for name, named in adapter.parameters.items()])
-        seed = import_module(TRAINING).get_args().seed
+        arguments = import_module(TRAINING).get_args()
+        if arguments.fp8 and arguments.fp8_recipe == "delayed":  # its scales would remember other weights
+            for name, named in adapter.parameters.items():
+                named.tensor.data.copy_(self._start_of(name, named.tensor, arguments.seed).view_as(named.tensor))
         for master in adapter.masters():
-            is_gain = bool(adapter.parameters[master.name].tensor.dim() == 1 and master.values.float().mean() > 0.5)
-            values = np.empty(adapter.parameters[master.name].tensor.numel(), np.float32)
-            for place in self._places[master.name]:
-                values[place.own] = _start_values(place, seed, is_gain)
-            master.values.copy_(torch.from_numpy(values[master.start : master.stop]))
+            values = self._start_of(master.name, master.values, arguments.seed)
+            master.values.copy_(values[master.start : master.stop])
+
+    def _start_of(self, name: str, as_built: torch.Tensor, seed: int) -> torch.Tensor:
+        """This rank's part of a parameter, flat."""
+        tensor = self._adapter.parameters[name].tensor
+        is_gain = bool(tensor.dim() == 1 and as_built.float().mean() > 0.5)
+        values = np.empty(tensor.numel(), np.float32)
+        for place in self._places[name]:
+            values[place.own] = _start_values(place, seed, is_gain)
+        return torch.from_numpy(values)
 
     def phase_started(self, phase: PhaseName) -> None:
         self._has_stepped |= phase == "step"
@@ -241,6 +252,6 @@ class Comparing(Listener):
         is_stated = isinstance(error, AssertionError) or (innermost.line or "").startswith("raise")
         is_explained = bool(str(error)) or innermost.name == "validate_args"
         is_deliberate = isinstance(error, _REFUSALS) and is_stated and is_explained
-        if isinstance(error, SystemExit) or _NO_KERNEL in str(error) or (is_deliberate and not self._has_stepped):
+        if _NO_KERNEL in str(error) or ((is_deliberate or isinstance(error, SystemExit)) and not self._has_stepped):
             raise InputError(f"Megatron refuses it: {describe(error)}") from error
         raise CheckError(f"Megatron accepts it, and then crashes: {describe(error)}") from error

@@ -30,7 +30,7 @@ _LISTENER = "reftrain.subjects.megatron.rank.comparing:Comparing"
 # With these, the numbers rightly depend on the layout, or a sum is rounded to 16 bits, or Adam has no gradient to show.
 _UNCOMPARABLE = """moe-input-jitter-eps moe-router-force-load-balancing moe-expert-capacity-factor
     moe-pad-expert-input-to-capacity data-parallel-random-init grad-reduce-in-bf16 main-grads-dtype main-params-dtype
-    exp-avg-dtype exp-avg-sq-dtype optimizer lr-wsd-decay-iters lr-wsd-decay-samples decoupled-min-lr"""
+    exp-avg-dtype exp-avg-sq-dtype optimizer lr-wsd-decay-iters lr-wsd-decay-samples decoupled-min-lr eod-mask-loss"""
 _UNCOMPARABLE_LOSSES = {"global_aux_loss", "sinkhorn"}
 # It forbids some fusions, and rounding is allowed for anyway.
 _NEEDLESS = "deterministic-mode"
@@ -87,7 +87,8 @@ class MegatronComparisons(Comparisons):
             [one for one in settings if not one.rounds_otherwise],
             settings,
         )
-        return list(dict.fromkeys(variant_of(model, run) for run in runs if run))
+        variants = list(dict.fromkeys(variant_of(model, run) for run in runs if run))
+        return variants + [Variant(model, tuple(settings), "fp8", uses_all_experts=True)] * bool(settings)
 
     def _setting(self, model: str, name: str) -> list[Setting]:
         """One, or none if the model has no such setting."""
@@ -102,12 +103,11 @@ class MegatronComparisons(Comparisons):
         found = [" ".join(flags.words_of(name)) for name in _UNCOMPARABLE.split() if flags.has(name)]
         found += sorted(_UNCOMPARABLE_LOSSES & set(flags.words_of("moe-router-load-balancing-type")))
         found += ["dropout"] * any(flags.value(f"{place}-dropout") for place in ("hidden", "attention"))
-        found += ["delayed scaling"] * (self._recipe == "delayed")
         return [one for one in found if one != "--optimizer adam"]
 
     def precision_of(self, variant: Variant) -> str:
         if variant.precision != "recipe":
-            return variant.precision
+            return self._recipe if variant.precision == "fp8" else variant.precision
         return "bf16" if self._recipe == "delayed" else self._recipe + " with gather" * self._gathers
 
     def job_of(self, variant: Variant) -> Job:
@@ -124,13 +124,15 @@ class MegatronComparisons(Comparisons):
             job = job.with_flags(["--moe-router-load-balancing-type", "aux_loss", "--moe-aux-loss-coeff", "1e-2"])
             if job.flags.value("moe-router-topk") == 1:  # a softmax over one expert would have no gradient
                 job = job.with_flags(["--moe-router-pre-softmax"])
-        if variant.precision == "bf16" and job.flags.has("num-experts") and not variant.keeps_routing:
+        if variant.uses_all_experts and job.flags.has("num-experts"):
             everyone = ["--moe-router-topk", str(job.flags.get("num-experts"))]
             job = job.with_flags(without("moe-router-num-groups", "moe-router-group-topk"), everyone)
-        # Delayed scaling remembers the first step, whose weights are the layout's own.
+        # Delayed scaling remembers each rank's earlier microbatches, so no two layouts round alike.
         if variant.precision == "recipe" and self._recipe != "delayed":
             job = job.with_flags(["--fp8-recipe", self._recipe, "--use-distributed-optimizer"])
             job = job.with_gather(self._gathers)
+        elif variant.precision == "fp8":
+            job = job.with_flags(["--fp8-recipe", self._recipe])
         else:
             job = job.with_flags(scenario.without_fp8, without("bf16") if variant.precision == "fp32" else [])
         dense = job.size("tensor-model") * job.size("context") * job.stages
@@ -205,5 +207,10 @@ class MegatronComparisons(Comparisons):
 
         saver = run("saver", saving, 3, "--save", checkpoints, "--save-interval", "2")
         if check.name == "resume":
-            return check.rule(saver, run("resumed", saving, 3, "--load", checkpoints), tolerance=TOLERANCES["fp32"])
+            try:
+                resumed = run("resumed", saving, 3, "--load", checkpoints)
+            except RunError as error:  # a job has no right to refuse its own checkpoint
+                verdict = verdict_on(error)
+                return replace(verdict, outcome="failed") if verdict.outcome == "skipped" else verdict
+            return check.rule(saver, resumed, tolerance=TOLERANCES["fp32"])
         return check.rule(saver, run("loader", loading, 2, "--load", checkpoints))

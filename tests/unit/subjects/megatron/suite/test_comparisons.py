@@ -51,7 +51,8 @@ def test_a_schedule_in_samples_gives_way_to_two_steps(tmp_path):
 def test_a_script_is_tried_whole_against_its_own_plainest_form_and_small_on_real_gpus_too(tmp_path):
     (tmp_path / "job.sh").write_text(LARGE.replace("\n", " "))
     comparisons = comparisons_of(tmp_path / "job.sh", emulated=False)
-    whole, in_its_recipe = comparisons.variants("script")
+    whole, in_its_recipe, loosely = comparisons.variants("script")
+    assert (loosely.settings, comparisons.precision_of(loosely)) == (whole.settings, "blockwise")
     assert (str(whole), whole.precision) == ("dp+tp+overlap+recompute+fusions", "fp32")
     assert (str(in_its_recipe), comparisons.precision_of(in_its_recipe)) == (
         "dp+overlap+recompute",
@@ -79,7 +80,7 @@ def test_experts_that_a_script_keeps_whole_stay_whole(tmp_path):
 def test_what_needs_bf16_is_tried_with_the_scripts_layout(tmp_path):
     script = tmp_path / "job.sh"
     script.write_text(" ".join([*LARGE.split(), "--cross-entropy-loss-fusion"]))
-    whole = comparisons_of(script).variants("script")[-1]
+    whole = comparisons_of(script).variants("script")[-2]
     assert (str(whole), whole.precision) == ("dp+tp+overlap+recompute+fusions+fused-loss", "bf16")
 
 
@@ -144,8 +145,8 @@ def test_a_refusal_a_crash_and_a_missing_package_are_told_apart(tmp_path, functi
 
 def test_what_neither_side_runs_is_named(tmp_path):
     script = tmp_path / "job.sh"
-    script.write_text(" ".join([*LARGE.split(), "--grad-reduce-in-bf16 --optimizer adam --fp8-recipe delayed"]))
-    assert comparisons_of(script).left_out == ["--grad-reduce-in-bf16", "dropout", "delayed scaling"]
+    script.write_text(" ".join([*LARGE.split(), "--grad-reduce-in-bf16 --optimizer adam"]))
+    assert comparisons_of(script).left_out == ["--grad-reduce-in-bf16", "dropout"]
 
 
 def test_the_plainest_form_has_no_grouped_experts_where_those_are_the_default():
