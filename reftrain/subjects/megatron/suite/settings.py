@@ -109,8 +109,11 @@ def built_in_settings(flags: Flags, *, emulated: bool, has_apex: bool) -> list[S
     deeper = "--num-layers 4" + " --moe-layer-freq [0,1,1,1]" * flags.has("moe-layer-freq")
     # Experts are split as attention is, unless they are told otherwise.
     whole_experts = " --expert-tensor-parallel-size 1" * has_experts
-    # FP8 has code of its own in these layouts. It needs whole blocks of tokens on each rank.
-    longer = " ".join(f"--{name} {128 if emulated else 512}" for name in ("seq-length", "max-position-embeddings"))
+    # FP8 has code of its own in these layouts. It gathers whole blocks, which are larger in Hopper's recipe.
+    larger = "--seq-length 128 --max-position-embeddings 128"
+    if not emulated:
+        larger = "--seq-length 512 --max-position-embeddings 512 --hidden-size 128"
+        larger += " --q-lora-rank 128 --kv-lora-rank 128" * is_latent
     settings = [
         # A loss that is divided among the microbatches would round otherwise on a third as many.
         _exact(
@@ -139,13 +142,13 @@ def built_in_settings(flags: Flags, *, emulated: bool, has_apex: bool) -> list[S
         # Before 0.20 it rounds its gradient to bf16, whatever the job's precision.
         _setting("fused-loss", "--cross-entropy-loss-fusion", needs_16_bits=True),
         _setting("distributed-optimizer", "--use-distributed-optimizer", "optimizer", replicas=2),
-        _setting("tp-on-fp8", _TP_SP, premise=longer, in_fp8=True),
-        _setting("cp-on-fp8", "--context-parallel-size 2", premise=longer, in_fp8=True),
+        _setting("tp-on-fp8", _TP_SP, premise=larger, in_fp8=True),
+        _setting("cp-on-fp8", "--context-parallel-size 2", premise=larger, in_fp8=True),
         _exact("precision-aware", "--use-distributed-optimizer --use-precision-aware-optimizer", needs_16_bits=True),
     ]
     of_experts = [
         _setting("ep", "--expert-model-parallel-size 2"),
-        _setting("ep-on-fp8", f"--expert-model-parallel-size 2 {_ALLTOALL}", premise=longer, in_fp8=True),
+        _setting("ep-on-fp8", f"--expert-model-parallel-size 2 {_ALLTOALL}", premise=larger, in_fp8=True),
         _setting("etp", "--expert-tensor-parallel-size 2", "tensor"),
         _setting("tp-etp", _TP_SP, "tensor"),
         _setting(
