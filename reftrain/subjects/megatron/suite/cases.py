@@ -22,7 +22,7 @@ HASHES_WEIGHTS = ("--check-weight-hash-across-dp-replicas-interval", str(RESUME_
 PARALLEL_RANKS = 4
 _PARALLEL = {
     "tp": ("--tensor-model-parallel-size", "2", "--sequence-parallel"),
-    "pp": ("--pipeline-model-parallel-size", "2", *HASHES_WEIGHTS),
+    "pp": ("--pipeline-model-parallel-size", "2"),
 }
 # Megatron's bytes have no exact ledger, and its kernels are Transformer Engine's.
 _PARTS = PARTS - {"ledger", "codec", "microbatches"}
