@@ -27,7 +27,8 @@ def refusal(capsys):
 
     def run(*arguments):
         assert main([str(argument) for argument in arguments]) == 2
-        message = re.sub(r"(?m)^reftrain: Fetching .*\n", "", capsys.readouterr().err)  # only if the cache is empty
+        # These lines come only if the cache is empty, or the machine slow.
+        message = re.sub(r"(?m)^reftrain: (Fetching|\d+ of \d+) .*\n", "", capsys.readouterr().err)
         assert message.startswith("reftrain: error: ")
         assert "Traceback" not in message
         return message

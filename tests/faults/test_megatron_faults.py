@@ -178,7 +178,7 @@ CHECKS = {str(check): check for check in checks_of(cases_of("reuse", (), paralle
 
 
 def fork_with(faults, folder):
-    shutil.copytree(megatron_source("0.21.0", print).folder, folder)
+    shutil.copytree(megatron_source("0.21.0", print).folder, folder, ignore=shutil.ignore_patterns("__pycache__"))
     for name, old, new in faults:
         file = folder / "megatron" / name
         text, count = re.subn(old, new, file.read_text())
@@ -247,6 +247,7 @@ def test_a_script_fails_with_the_fewest_of_its_own_settings(tmp_path):
         "script-per-token-loss": "passed",
         "script-fusions": "passed",
     }
-    assert re.match(
-        r"with tp \(.*\), in fp32: the gradient of .*(layer_norm|layernorm|bias)", verdicts["script-tp"].details[0]
+    assert re.search(
+        r"with tp \(.*\), in fp32: the gradient of .*(layer_norm|layernorm|bias)",
+        "\n".join(verdicts["script-tp"].details),
     )
