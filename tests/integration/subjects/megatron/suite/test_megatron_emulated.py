@@ -34,7 +34,8 @@ def test_stock_fails_only_what_is_known_and_every_report_says_emulated(run_pytes
     for name in ("report.json", "junit.xml", "summary.md", "report.html"):
         assert "emulated" in (tmp_path / "out" / name).read_text(), name
     findings = json.loads((tmp_path / "out/report.json").read_text())["findings"]
-    budget = next("\n".join(found["details"]) for found in findings if found["claim"].startswith("the load peaks"))
+    loads = (found for found in findings if found["claim"].startswith("the load peaks"))
+    budget = next("\n".join(found["details"]) for found in loads if found["outcome"] != "passed")
     assert re.search(r"(?s)optimizer/distrib_optimizer\.py:\d+.*-m reftrain\.load_fix", budget)
 
     records = {
