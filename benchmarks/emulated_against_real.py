@@ -24,9 +24,9 @@ from reftrain.config.arms import Arm
 from reftrain.record.model import Record
 from reftrain.runner.settings import Settings
 from reftrain.subjects.megatron.suite.cases import STEPS
+from reftrain.subjects.megatron.suite.ranks import write_suite_corpus
 from reftrain.subjects.megatron.suite.subject import Megatron
 from reftrain.subjects.scenarios import MEGATRON
-from reftrain.trainer.data.corpus import builtin_corpus, write_corpus
 
 COMMON = "--global-batch-size 4 --no-gradient-accumulation-fusion --without moe-permute-fusion"
 IN_BF16 = """--hidden-size 256 --kv-channels 64 --ffn-hidden-size 256 --moe-ffn-hidden-size 512 --seq-length 256
@@ -90,8 +90,7 @@ def main() -> int:
     own = f"{IN_FP8} --fp8-recipe {options.recipe}" if options.recipe else IN_BF16
     corpus = options.folder.resolve() / "corpus"
     corpus.parent.mkdir(parents=True, exist_ok=True)
-    documents = builtin_corpus(vocabulary=255, mean_length=64, seed=1)
-    write_corpus(str(corpus), map(documents.document, range(len(documents.lengths))), 255)
+    write_suite_corpus(corpus)
     flags = f"{COMMON} --data-path {shlex.quote(str(corpus))} {own} {options.flags}"
     real = Settings(launch=MEGATRON, flags=flags, megatron=options.megatron, runs_per_gpu=options.runs_per_gpu)
     sides = {"gpu": real, "cpu": replace(real, transformer_engine=options.transformer_engine)}

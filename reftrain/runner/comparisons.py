@@ -149,10 +149,9 @@ class Comparisons(ABC):
 
     def _unless_it_is_rounding(self, variant: Variant, failure: Verdict) -> Verdict:
         """Rounding grows with a model's depth. The plainest form shows by how much, against a finer precision."""
-        coarse = replace(variant, settings=())
-        fine = replace(coarse, precision="bf16" if variant.precision == "fp8" else "fp32")
+        fine = replace(variant.plain, precision="bf16" if variant.precision == "fp8" else "fp32")
         try:
-            control = is_equivalent(self[fine], self[coarse], tolerance=TOLERANCES[variant.precision])
+            control = is_equivalent(self[fine], self[variant.plain], tolerance=TOLERANCES[variant.precision])
         except RunError:
             return failure
         noise, error = control.size or 0, failure.size or math.inf

@@ -27,6 +27,11 @@ from reftrain.trainer.data.corpus import builtin_corpus, write_corpus
 _PACKAGE = Path(reftrain.__file__).parent
 
 
+def write_suite_corpus(prefix: Path) -> None:
+    corpus = builtin_corpus(vocabulary=255, mean_length=64, seed=1)
+    write_corpus(str(prefix), map(corpus.document, range(len(corpus.lengths))), 255)
+
+
 class Ranks:
     """Every run's folder is under `root`. `folders` go on the ranks' path, and `hints` into every error."""
 
@@ -59,8 +64,7 @@ class Ranks:
         with FileLock(self._root / "shared.lock"):
             if not (folder / BOOT.name).exists():
                 shutil.copytree(_PACKAGE, folder / "reftrain", dirs_exist_ok=True)
-                corpus = builtin_corpus(vocabulary=255, mean_length=64, seed=1)
-                write_corpus(str(folder / "corpus"), map(corpus.document, range(len(corpus.lengths))), 255)
+                write_suite_corpus(folder / "corpus")
                 shutil.copy(OUR_ENTRY_SCRIPT, folder / "entry.py")
                 shutil.copy(BOOT, folder)
         return folder

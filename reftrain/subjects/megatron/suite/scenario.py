@@ -184,7 +184,8 @@ class Scenario:
         libraries = {name: title for tag, title in _LIBRARIES.items() for name in flags.tagged(tag)}
         found = [_LIBRARY_OF_VALUE.get(flags.get(name), " ".join(flags.words_of(name))) for name in swapped]
         found += [libraries.get(name, f"--{name}") for name in gone]
-        found += [what for what, count in _shardings(self.job).items() if count <= 1 < _shardings(given)[what]]
+        asked = _shardings(given)
+        found += [what for what, count in _shardings(self.job).items() if count <= 1 < asked[what]]
         if self.hardware.emulated and flags.has("use-flash-attn"):
             found.append(_LIBRARY_OF_VALUE["flash"])
         found += [f"training without --{name}" for name in ("bf16", "use-distributed-optimizer") if not flags.has(name)]

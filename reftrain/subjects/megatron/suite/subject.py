@@ -164,8 +164,8 @@ class Megatron(Subject):
     def judge(self, check: Check) -> Verdict:
         """Equivalent's jobs are plainer, and may well run when no case does. If they break alike, that is no news."""
         verdict = super().judge(check)
-        has_run = any(self.comparisons.runs.root.glob("*/record.json"))
-        if check.kind == "Equivalent" and verdict.outcome in ("failed", "no verdict") and not has_run:
+        is_red = check.kind == "Equivalent" and verdict.outcome in ("failed", "no verdict")
+        if is_red and not any(self.comparisons.runs.root.glob("*/record.json")):
             try:
                 self["scratch-off"]
             except RunError as error:
