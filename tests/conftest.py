@@ -39,10 +39,11 @@ def refusal(capsys):
 @pytest.fixture
 def run_pytest(tmp_path):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    environment |= {"CUDA_VISIBLE_DEVICES": "", "CI": "true"}  # pytest prints more in CI, and alike everywhere
 
     def run(*arguments):
         command = [sys.executable, "-m", "pytest", "-q", f"--basetemp={tmp_path}/runs", *arguments]
-        options = {"cwd": tmp_path, "env": environment | {"CUDA_VISIBLE_DEVICES": ""}, "timeout": 900}
+        options = {"cwd": tmp_path, "env": environment, "timeout": 900}
         done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
         return done.returncode, done.stdout
 

@@ -129,7 +129,9 @@ class Collector:
         if tier and _is_ours(item) and isinstance(item, pytest.Function) and (call.when == "call" or not report.passed):
             finding = _finding(item, tier, call, report)
             if finding.outcome == "no verdict" and call.excinfo and call.excinfo.errisinstance(ReftrainError):
-                report.longrepr = str(call.excinfo.value)  # pytest's own traceback says nothing of the ranks
+                # pytest's own traceback says nothing of the ranks. In CI its summary repeats all of `longrepr`.
+                report.longrepr, _, stacks = str(call.excinfo.value).partition("\n")
+                report.sections += [("stacks and logs", stacks)] if stacks else []
             if report.failed:
                 report.sections.append(("to rerun just this case", finding.command or ""))
             draft = item.stash.get(FINDING_DRAFT, FindingDraft())
