@@ -1,29 +1,21 @@
-"""What a trace does otherwise than the emulator with values.
-
-It is one rank of a world of any size, in which every peer sends this rank what this rank sends itself.
-And it counts as a GPU would, where the emulator with values does what is simplest on a CPU.
-"""
+"""A trace is one rank of a world of any size, in which every peer sends this rank what this rank sends itself."""
 
 import copy
-import os
-import re
-from collections.abc import Callable, Iterator
-from functools import partial, wraps
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d
 
+from reftrain.emulator import counting
 from reftrain.emulator.collectives import Plan
-from reftrain.emulator.device import GPU, MEMORY, on_gpu, unseen
+from reftrain.emulator.device import unseen
 from reftrain.emulator.hollow import is_hollow
 from reftrain.emulator.nccl import ProcessGroupNCCL, Work
 from reftrain.emulator.refusal import refusing
 from reftrain.emulator.tensors import monkeypatch
-from reftrain.probe.hooks import after_import
 
 
 def _repeat(shard: Tensor, output: Tensor, times: int) -> None:
@@ -90,57 +82,6 @@ def _mirror_peers() -> None:
         )
 
 
-_cublas_workspaces: dict[bool, Tensor] = {}
-
-
-def _as_one_kernel(function: Any = None, **options: object) -> Any:
-    """`torch.compile`. What the function returns or saves for the backward pass is counted, and nothing else."""
-    if function is None:
-        return _as_one_kernel
-    if isinstance(function, torch.nn.Module):
-        return function
-
-    @wraps(function)
-    def fused(*args: Any, **kwargs: Any) -> Any:
-        return MEMORY.as_one_kernel(lambda: function(*args, **kwargs))
-
-    return fused
-
-
-def _dropout(real: Callable[..., Tensor], values: Tensor, p: float, train: bool) -> Tensor:
-    """A GPU keeps a mask of one byte an element, and a CPU keeps noise in the input's dtype."""
-    if train and 0 < p < 1 and values.numel() and on_gpu(values):
-        return torch.native_dropout(values, p, train)[0]
-    return real(values, p, train)
-
-
-def cublas_workspace() -> None:
-    """torch keeps one for each thread that multiplies matrices: the program's, and autograd's."""
-    in_backward = torch._C._current_graph_task_id() != -1
-    if in_backward in _cublas_workspaces:
-        return
-    default = ":4096:8" if torch.cuda.get_device_capability() >= (9, 0) else ":4096:2:16:8"
-    blocks = re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG") or default)
-    size = 1024 * sum(int(kibibytes) * int(count) for kibibytes, count in blocks)
-    with MEMORY:
-        _cublas_workspaces[in_backward] = torch.empty(size, dtype=torch.uint8, device=GPU)
-
-
-class _SeenByTheMeter(Tensor):
-    """Transformer Engine's last resort is its base class's dispatch. torch's own would hide the operator from us."""
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return func(*args, **(kwargs or {}))
-
-
-def _see_quantized_tensors(transformer_engine: Any) -> None:
-    transformer_engine.tensor.QuantizedTensor.__bases__ = (_SeenByTheMeter,)
-
-
 def install() -> None:
-    MEMORY.stop_computing(before_product=cublas_workspace)
+    counting.install()
     _mirror_peers()
-    monkeypatch(torch, compile=_as_one_kernel)
-    monkeypatch(torch._VF, dropout=partial(_dropout, torch._VF.dropout))
-    after_import("transformer_engine.pytorch", _see_quantized_tensors)
