@@ -74,8 +74,8 @@ class Comparisons(ABC):
             variants += every_pair(model, sound, partial(self.fits, thorough=True))
         return variants
 
-    def judge(self, check: Check) -> Verdict:
-        """A setting fails if it is among the fewest settings with which some variant fails."""
+    def findings_on(self, check: Check) -> dict[Variant, Verdict]:
+        """Of every variant, or part of one, that has the check's setting."""
         model, _, name = check.cases[0].partition("-")
         (setting,) = (setting for setting in self.models[model] if setting.name == name)
         findings = (
@@ -84,7 +84,11 @@ class Comparisons(ABC):
             if setting in variant.settings
             for found in self._findings(variant)
         )
-        verdicts = [verdict for variant, verdict in dict(findings).items() if setting in variant.settings]
+        return {variant: verdict for variant, verdict in findings if setting in variant.settings}
+
+    def judge(self, check: Check) -> Verdict:
+        """A setting fails if it is among the fewest settings with which some variant fails."""
+        verdicts = self.findings_on(check).values()
         worst = _worst(verdicts)
         others = [verdict.details[0] for verdict in verdicts if verdict.outcome == "failed" and verdict is not worst]
         return replace(worst, claim=check.rule.claim, details=[*worst.details[:1], *others, *worst.details[1:]])

@@ -39,6 +39,9 @@ class Runs:
     def path(self, name: str) -> Path:
         return self.root / name / "record.json"
 
+    def any_has_ended_well(self) -> bool:
+        return any(self.root.glob("*/record.json"))
+
     def once(self, name: str, make: Callable[[Path], None]) -> Record:
         """`make` writes the record."""
         if name in self._read:

@@ -8,7 +8,6 @@ import argparse
 import functools
 import hashlib
 import importlib.util
-import inspect
 import multiprocessing
 import os
 import pickle
@@ -57,10 +56,11 @@ def read_help_texts_once() -> None:
 
     Recent releases take their flags' help from the source of their config classes, whenever they build a parser.
     """
-    inspect.getsource = functools.cache(inspect.getsource)  # type: ignore[assignment]
-    arguments = sys.modules.get("megatron.training.arguments")
-    if arguments and hasattr(arguments, "add_megatron_arguments"):
-        arguments.add_megatron_arguments(argparse.ArgumentParser())
+    factory: Any = getattr(sys.modules.get("megatron.training.argument_utils"), "ArgumentGroupFactory", None)
+    if hasattr(factory, "_get_field_docstrings"):
+        read = functools.partial(factory._get_field_docstrings, factory.__new__(factory))
+        factory._get_field_docstrings = staticmethod(functools.cache(read))
+        sys.modules["megatron.training.arguments"].add_megatron_arguments(argparse.ArgumentParser())
 
 
 def _add_typing_override() -> None:

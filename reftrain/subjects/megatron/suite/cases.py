@@ -16,8 +16,9 @@ LOADS_MASTERS = "--load-main-params-from-ckpt"
 UNFUSED = ("--no-gradient-accumulation-fusion",)
 # Clipping lets a pair part by rounding. With two replicas, the pair that has this must keep equal bits to its end.
 _NEVER_CLIPS = ("--clip-grad", "1000")
-# That forces a gather, as a save and an evaluation do. It comes before either, so a failure's step tells them apart.
-HASHES_WEIGHTS = ("--check-weight-hash-across-dp-replicas-interval", str(RESUME_AT - 1))
+# That forces a gather, as a save and an evaluation do. It gets a step of its own, or a save would be charged
+# for what it allocates.
+HASHES_WEIGHTS = ("--check-weight-hash-across-dp-replicas-interval", str(STEPS - 1))
 # Each takes four ranks, which leaves two replicas of every weight, the experts' too.
 PARALLEL_RANKS = 4
 _PARALLEL = {

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -45,12 +47,31 @@ def _checks_of_checkpoints(models: Sequence[str]) -> list[Check]:
     return [Check("Equivalent", name, rule, (model,)) for model in models for name, rule in rules.items()]
 
 
+def _comparable_routing(job: Job, variant: Variant) -> list[str]:
+    words = []
+    if _UNCOMPARABLE_LOSSES & set(job.flags.words_of("moe-router-load-balancing-type")):
+        words += ["--moe-router-load-balancing-type", "aux_loss", "--moe-aux-loss-coeff", "1e-2"]
+        if job.flags.value("moe-router-topk") == 1:  # a softmax over one expert would have no gradient
+            words += ["--moe-router-pre-softmax"]
+    if variant.uses_all_experts and job.flags.has("num-experts"):
+        words += without("moe-router-num-groups", "moe-router-group-topk")
+        words += ["--moe-router-topk", str(job.flags.get("num-experts"))]
+    return words
+
+
+def _fewest_ranks(job: Job, variant: Variant) -> int:
+    dense = job.size("tensor-model") * job.size("context") * job.stages
+    of_experts = job.size("expert-model") * job.size("expert-tensor") * job.stages
+    of_experts *= job.flags.value("num-distributed-optimizer-instances")
+    return math.lcm(dense * math.lcm(*(setting.replicas for setting in variant.settings)), of_experts)
+
+
 class MegatronComparisons(Comparisons):
     """The models are small on real GPUs too, since the plainest form has one rank."""
 
     def __init__(self, root: Path, scenario: Scenario, ranks: Ranks, *, thorough: bool, against: bool) -> None:
         self._ranks, self._is_built_in, self._recipe = ranks, scenario.is_built_in, str(scenario.job.recipe)
-        self._gathers = not scenario.job.why_no_gather
+        self._gathers, self._emulated = not scenario.job.why_no_gather, scenario.hardware.emulated
         small = replace(scenario, hardware=replace(scenario.hardware, emulated=True))
         scenarios = {"script": small}
         if self._is_built_in:
@@ -105,6 +126,13 @@ class MegatronComparisons(Comparisons):
         found += ["dropout"] * any(flags.value(f"{place}-dropout") for place in ("hidden", "attention"))
         return [one for one in found if one != "--optimizer adam"]
 
+    def untested(self, check: Check) -> list[str]:
+        """A script's setting is tried in several precisions, and a pass in one says nothing of another."""
+        if self._is_built_in or self._obstacle or check.name != "gradients":
+            return []
+        skipped = (variant for variant, verdict in self.findings_on(check).items() if verdict.outcome == "skipped")
+        return [f"the gradients with {variant} in {self.precision_of(variant)}" for variant in skipped]
+
     def precision_of(self, variant: Variant) -> str:
         if variant.precision != "recipe":
             return self._recipe if variant.precision == "fp8" else variant.precision
@@ -112,36 +140,27 @@ class MegatronComparisons(Comparisons):
 
     def job_of(self, variant: Variant) -> Job:
         scenario = self._scenarios[variant.model]
-        job = scenario.job_of(Case("plain", Arm("off"), 2))
+        job = scenario.job_of(Case("plain", Arm("off"), 2)).with_flags(_NO_OWN_SCHEDULE)
         widest = max(2, job.size("tensor-model")) * job.flags.get("make-vocab-size-divisible-by", 128)
-        job = job.with_flags(_NO_OWN_SCHEDULE)
         job = job.with_flags(
             plainest(job.flags), without(*_UNCOMPARABLE.split(), _NEEDLESS), _NO_DROPOUT, TWO_STEPS, variant.flags
         )
         if not job.flags.has("moe-grouped-gemm") and self._setting(variant.model, "grouped-gemm"):
             job = job.with_flags(release_of(scenario.megatron.version).ungrouped_experts)
-        if _UNCOMPARABLE_LOSSES & set(job.flags.words_of("moe-router-load-balancing-type")):
-            job = job.with_flags(["--moe-router-load-balancing-type", "aux_loss", "--moe-aux-loss-coeff", "1e-2"])
-            if job.flags.value("moe-router-topk") == 1:  # a softmax over one expert would have no gradient
-                job = job.with_flags(["--moe-router-pre-softmax"])
-        if variant.uses_all_experts and job.flags.has("num-experts"):
-            everyone = ["--moe-router-topk", str(job.flags.get("num-experts"))]
-            job = job.with_flags(without("moe-router-num-groups", "moe-router-group-topk"), everyone)
-        # Delayed scaling remembers each rank's earlier microbatches, so no two layouts round alike.
-        if variant.precision == "recipe" and self._recipe != "delayed":
-            job = job.with_flags(["--fp8-recipe", self._recipe, "--use-distributed-optimizer"])
-            job = job.with_gather(self._gathers)
-        elif variant.precision == "fp8":
-            job = job.with_flags(["--fp8-recipe", self._recipe])
-        else:
-            job = job.with_flags(scenario.without_fp8, without("bf16") if variant.precision == "fp32" else [])
-        dense = job.size("tensor-model") * job.size("context") * job.stages
-        of_experts = job.size("expert-model") * job.size("expert-tensor") * job.stages
-        of_experts *= job.flags.value("num-distributed-optimizer-instances")
-        ranks = math.lcm(dense * math.lcm(*(setting.replicas for setting in variant.settings)), of_experts)
+        job = self._in_precision_of(variant, job.with_flags(_comparable_routing(job, variant)))
         # Megatron pads the vocabulary to a multiple of this and of the tensor-parallel size.
         padding = ["--make-vocab-size-divisible-by", str(widest // job.size("tensor-model"))]
-        return job.with_flags(padding, ["--ranks", str(ranks)])
+        return job.with_flags(padding, ["--ranks", str(_fewest_ranks(job, variant))])
+
+    def _in_precision_of(self, variant: Variant, job: Job) -> Job:
+        in_fp8 = job.with_flags(["--fp8-recipe", self._recipe])
+        if variant.precision == "fp8":
+            return in_fp8
+        # Delayed scaling remembers each rank's earlier microbatches, so no two layouts round alike.
+        if variant.precision == "recipe" and self._recipe != "delayed":
+            return in_fp8.with_flags(["--use-distributed-optimizer"]).with_gather(self._gathers)
+        without_bf16 = without("bf16") if variant.precision == "fp32" else []
+        return job.with_flags(self._scenarios[variant.model].without_fp8, without_bf16)
 
     def fits(self, variant: Variant, *, thorough: bool) -> bool:
         job = self.job_of(variant)
@@ -151,6 +170,14 @@ class MegatronComparisons(Comparisons):
             job.ranks <= (_MOST_RANKS if thorough else _USUAL_RANKS)
             and job.flags.get("global-batch-size") % in_a_round == 0
         )
+
+    def compare(self, variant: Variant) -> Verdict:
+        """The plainest form has one rank, so it is run beside the variant, once some run has shown that any can."""
+        if self._emulated and variant.settings and self.runs.any_has_ended_well():
+            with ThreadPoolExecutor(1) as beside, suppress(RunError):  # a failure is remembered
+                beside.submit(self.__getitem__, variant.plain)
+                self[variant]
+        return super().compare(variant)
 
     def make(self, variant: Variant, record: Path) -> None:
         self._run(self.job_of(variant), record, last_step=2)

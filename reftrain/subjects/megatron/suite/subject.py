@@ -148,9 +148,8 @@ class Megatron(Subject):
     def scope_of(self, check: Check | None) -> Scope:
         if check and check.kind == "Equivalent":
             left_out = ", ".join(self.comparisons.left_out)
-            return self._scope + Scope(
-                [_EQUIVALENTS_RUNS + f" It compares gradients without {left_out}." * bool(left_out)]
-            )
+            notice = _EQUIVALENTS_RUNS + f" It compares gradients without {left_out}." * bool(left_out)
+            return self._scope + Scope([notice], untested=self.comparisons.untested(check))
         return self._scope
 
     def __getitem__(self, name: Arm | str) -> Record:
@@ -165,7 +164,7 @@ class Megatron(Subject):
         """Equivalent's jobs are plainer, and may well run when no case does. If they break alike, that is no news."""
         verdict = super().judge(check)
         is_red = check.kind == "Equivalent" and verdict.outcome in ("failed", "no verdict")
-        if is_red and not any(self.comparisons.runs.root.glob("*/record.json")):
+        if is_red and not self.comparisons.runs.any_has_ended_well():
             try:
                 self["scratch-off"]
             except RunError as error:

@@ -45,13 +45,12 @@ def test_a_wheel_trains_a_hybrid(tmp_path):
         assert f"decoder.layers.{layer}" in names
 
 
-def test_a_check_of_the_hashes_corrupts_the_weights_before_any_save(tmp_path):
+def test_a_check_of_the_hashes_corrupts_the_weights_without_any_save(tmp_path):
     subject = subject_for(tmp_path, megatron="0.18.2", flags="--check-weight-hash-across-dp-replicas-interval 500")
-    phases = [str(phase) for phase in subject["scratch-on-overlap"].ranks[0].phases]
-    assert phases[:5] == ["build", "step 1", "step 2", "step 3", "save at step 3"]
-    for name in ("coherent-weights-scratch-on-overlap", "clean-buffers-scratch-on-overlap"):
+    assert {phase.name for phase in subject["quiet"].ranks[0].phases} == {"build", "step"}
+    for name in ("coherent-weights-quiet", "clean-buffers-quiet"):
         verdict = verdict_of(subject, name)
-        assert (verdict.outcome, ", step 3 (after step 2): " in verdict.details[0]) == ("failed", True), verdict
+        assert (verdict.outcome, ", step 6 (after step 5): " in verdict.details[0]) == ("failed", True), verdict
 
 
 def test_shrinking_keeps_the_padding_that_scrambles_a_reshardable_save(tmp_path):

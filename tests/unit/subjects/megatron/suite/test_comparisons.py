@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from reftrain.checks.verdict import Verdict
 from reftrain.errors import CheckError, InputError
 from reftrain.subjects.megatron.rank.comparing import Comparing, _joined, _Part
 from reftrain.subjects.megatron.releases.sources import Source
@@ -159,3 +160,18 @@ def test_the_plainest_form_has_no_grouped_experts_where_those_are_the_default():
 def test_a_copy_that_is_nan_differs():
     parts = [_Part("w", (2,), np.arange(2), np.float32(values)) for values in ([1, 2], [1, np.nan])]
     assert _joined(parts)[1]["w"] > 1
+
+
+def test_a_pass_in_fp32_does_not_hide_that_fp8_proved_nothing(tmp_path, monkeypatch):
+    (script := tmp_path / "job.sh").write_text(" ".join(LARGE.split()))
+    comparisons = comparisons_of(script)
+
+    def compare(variant):
+        is_noisy = variant.precision == "fp8" and "tp" in str(variant).split("+")
+        return Verdict("skipped" if is_noisy else "passed", ["why"])
+
+    monkeypatch.setattr(comparisons, "compare", compare)
+    untested = {check.cases[0]: comparisons.untested(check) for check in comparisons.checks}
+    assert {name: found for name, found in untested.items() if found} == {
+        "script-tp": ["the gradients with tp in blockwise"]
+    }

@@ -167,7 +167,7 @@ def test_under_emulation_the_job_keeps_its_clipping(tmp_path, clip):
 
 def test_a_rare_check_of_the_hashes_is_brought_within_the_run(tmp_path):
     flag = "--check-weight-hash-across-dp-replicas-interval"
-    assert f"{flag} 2 " in line(scenario_of(tmp_path, f"python pretrain_gpt.py {flag} 20000"), "scratch-on")
+    assert f"{flag} 5 " in line(scenario_of(tmp_path, f"python pretrain_gpt.py {flag} 20000"), "scratch-on")
     assert flag not in line(scenario_of(tmp_path, "python pretrain_gpt.py --bf16"), "scratch-on")
 
 
