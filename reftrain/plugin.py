@@ -8,7 +8,8 @@ import pytest
 from reftrain.conformance.findings import Collector, Progress
 from reftrain.conformance.options import PREFIX, refuse_bad_options, report_folder
 from reftrain.errors import InputError, RunError
-from reftrain.report.files import remove_reports
+from reftrain.report.files import remove_reports, write_reports
+from reftrain.report.results import Finding, Results
 from reftrain.runner.platforms import refuse_windows
 from reftrain.runner.settings import TIERS, add_options
 
@@ -49,6 +50,9 @@ def pytest_configure(config: pytest.Config) -> None:
     except InputError as error:
         raise pytest.UsageError(f"reftrain: {error}") from error
     except RunError as error:
+        if report:  # CI shows it, and would otherwise have nothing to show
+            refusal = Finding("pytest", "Run", "", "the suite can run this job", "no verdict", [str(error)])
+            write_reports(Results([], [refusal]), report)
         pytest.exit(f"reftrain: no verdict: {error}", returncode=error.exit_status)
     config.pluginmanager.register(Collector(config))
     if not hasattr(config, "workerinput"):

@@ -15,11 +15,11 @@ from reftrain.record.model import Record, State, relative_error, sketch_error
 
 Drift = dict[str, float]  # relative differences, by quantity
 
-LOSS, _NORM = "lm_loss", "grad_norm"
+LOSS, NORM = "lm_loss", "grad_norm"
 _KINDS = ("master", "exp_avg", "exp_avg_sq")
 # Over five seeds, rounding came to at most 1.1, 0.33 and 0.6 times the control's loss, norm and state.
 # A few losses or norms can all lie close by chance. A kind of state is measured in hundreds of projections.
-MULTIPLES: Drift = {LOSS: 8, _NORM: 8, **dict.fromkeys(_KINDS, 3)}
+MULTIPLES: Drift = {LOSS: 8, NORM: 8, **dict.fromkeys(_KINDS, 3)}
 WITHOUT_CONTROL: Drift = {LOSS: Tolerance().relative}
 _ROUNDING_IN_16_BITS = 2**-6
 _CLIP_MARGIN = 1e-6  # which Megatron adds to the norm
@@ -70,21 +70,28 @@ def _state_drift(expected: State, found: State) -> Drift:
     return drift
 
 
+def step_drifts(reference: Record, run: Record) -> dict[int, Drift]:
+    """Of the loss and the gradient norm, in each step that both runs have."""
+    theirs = {step.iteration: step for step in reference.steps}
+    return {
+        step.iteration: {
+            name: relative_error(getattr(step, name), getattr(theirs[step.iteration], name)) for name in (LOSS, NORM)
+        }
+        for step in run.steps
+        if step.iteration in theirs
+    }
+
+
 def drifts(reference: Record, run: Record) -> Iterator[tuple[State, Drift]]:
     """Of each load, step and evaluation that both runs have, with the state after it."""
+    of_steps = step_drifts(reference, run)
     for state in run.states:
         twin = _twin(state, reference)
         if twin is None or state.event not in ("load", "step", "evaluation"):
             continue
         drift = _state_drift(twin, state)
         if state.event == "step":
-            steps = ([step for step in one.steps if step.iteration == state.iteration] for one in (reference, run))
-            for theirs, ours in zip(*steps, strict=False):
-                results = {
-                    LOSS: relative_error(ours.lm_loss, theirs.lm_loss),
-                    _NORM: relative_error(ours.grad_norm, theirs.grad_norm),
-                }
-                drift = results | drift
+            drift = of_steps.get(state.iteration, {}) | drift
         elif state.event == "evaluation":
             seen = ([each for each in one.evaluations if each.iteration == state.iteration] for one in (reference, run))
             drift = {
@@ -103,7 +110,7 @@ def allowed_by(twin: Record, control: Record) -> Drift:
 def beyond_rounding(reference: Record, run: Record, parted: State, allowed: Callable[[], Drift]) -> Iterator[str]:
     """From where the runs parted. `allowed` is for the steps after that, and may have to make the control's run."""
     in_16_bits = min(run.expected.state_bits.values(), default=32) < 32
-    sharp = dict.fromkeys((_NORM, *_KINDS), _ROUNDING_IN_16_BITS if in_16_bits else ROUNDING_OF_A_SUM)
+    sharp = dict.fromkeys((NORM, *_KINDS), _ROUNDING_IN_16_BITS if in_16_bits else ROUNDING_OF_A_SUM)
     for state, drift in drifts(reference, run):
         if state.iteration < parted.iteration:
             continue

@@ -7,10 +7,10 @@ from itertools import pairwise
 
 from reftrain.checks.cases import Case
 from reftrain.checks.differences import at, largest_difference, moment, run_differences, samples_of, state_differences
-from reftrain.checks.drift import beyond_rounding, parting, without_numbers
+from reftrain.checks.drift import NORM, beyond_rounding, parting, step_drifts, without_numbers
 from reftrain.checks.soundness import NO_REPEAT, Spread
 from reftrain.checks.verdict import Verdict, failed_if, off_by, rule
-from reftrain.record.model import Record, State, phase_title, relative_error, sketch_error
+from reftrain.record.model import Record, State, phase_title, sketch_error
 
 # An evaluation moves this counter, and may move nothing else.
 _VALIDATED = "consumed_validation_samples"
@@ -21,10 +21,7 @@ _BF16_ROUNDING = 2**-6
 
 
 def _largest_norm_error(reference: Record, run: Record) -> float:
-    expected = {step.iteration: step.grad_norm for step in reference.steps}
-    errors = [
-        relative_error(step.grad_norm, expected[step.iteration]) for step in run.steps if step.iteration in expected
-    ]
+    errors = [drift[NORM] for drift in step_drifts(reference, run).values()]
     return math.inf if any(map(math.isnan, errors)) else max(errors, default=math.inf)
 
 

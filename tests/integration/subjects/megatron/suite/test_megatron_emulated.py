@@ -77,6 +77,8 @@ def test_a_job_runs_in_its_own_recipe(run_pytest, tmp_path, option, recipe, last
         assert any(weight.endswith(", columnwise") for weight in record.ranks[0].weights)
 
 
-def test_nvfp4_has_no_verdict(run_pytest):
-    status, output = run_pytest(*SUITE, "--reftrain-megatron=0.21.0", "--reftrain-flags=--fp4-format e2m1")
+def test_nvfp4_has_no_verdict(run_pytest, tmp_path):
+    options = ["--reftrain-megatron=0.21.0", "--reftrain-flags=--fp4-format e2m1", "--reftrain-report=out"]
+    status, output = run_pytest(*SUITE, *options)
     assert (status, "no verdict: the job's recipe is nvfp4" in output) == (3, True), output
+    assert "recipe is nvfp4" in (tmp_path / "out/summary.md").read_text()
