@@ -127,6 +127,11 @@ def _nested_memory_stats(device: object = None) -> dict[str, Any]:
     return stats
 
 
+def _empty_cache() -> None:
+    if MEMORY.log:
+        MEMORY.log.emptied_cache()
+
+
 def _uncompiled(function: Any = None, **options: object) -> Any:
     """`torch.compile`. The function runs as it is written, so its temporaries are counted."""
     return _uncompiled if function is None else function
@@ -166,7 +171,7 @@ def _install_memory(properties: Properties) -> None:
             memory_stats_as_nested_dict=_nested_memory_stats,
             reset_peak_memory_stats=lambda device=None: MEMORY.reset_peak(),
             mem_get_info=lambda device=None: (properties.total_memory - MEMORY.current(), properties.total_memory),
-            empty_cache=_nothing,
+            empty_cache=_empty_cache,
             CUDAPluggableAllocator=_PluggableAllocator,
         )
         for name in ("memory_snapshot", "_snapshot", "_dump_snapshot", "_record_memory_history", "use_mem_pool"):
@@ -174,7 +179,7 @@ def _install_memory(properties: Properties) -> None:
     monkeypatch(torch.cuda, device_memory_used=lambda device=None: MEMORY.current())
     if hasattr(torch.accelerator, "memory"):  # torch 2.8 lacks it
         for module in (torch.accelerator, torch.accelerator.memory):
-            monkeypatch(module, empty_cache=_nothing, empty_host_cache=_nothing)
+            monkeypatch(module, empty_cache=_empty_cache, empty_host_cache=_nothing)
 
 
 def _install_random() -> None:

@@ -11,11 +11,22 @@ from torch.distributed import distributed_c10d
 
 from reftrain.emulator import counting
 from reftrain.emulator.collectives import Plan
-from reftrain.emulator.device import unseen
+from reftrain.emulator.device import MEMORY, unseen
 from reftrain.emulator.hollow import is_hollow
 from reftrain.emulator.nccl import ProcessGroupNCCL, Work
 from reftrain.emulator.refusal import refusing
 from reftrain.emulator.tensors import monkeypatch
+from reftrain.record.allocations import LARGEST_NVLINK_DOMAIN, Communicator, EventLog, Use
+
+# By the group's name, and the peer if it is a pair's own.
+COMMUNICATORS: dict[tuple[str, int | None], Communicator] = {}
+# NCCL gathers and scatters with a send or a receive for each peer, as it does an all-to-all.
+_USES: dict[str, Use] = {
+    "send": "point-to-point",
+    "all-to-all": "all-to-all",
+    "gather": "all-to-all",
+    "scatter": "all-to-all",
+}
 
 
 def _repeat(shard: Tensor, output: Tensor, times: int) -> None:
@@ -23,16 +34,33 @@ def _repeat(shard: Tensor, output: Tensor, times: int) -> None:
 
 
 class MirroredGroup(ProcessGroupNCCL):
-    """It stands in for gloo too. What comes from one particular peer, as in a broadcast, never arrives."""
+    """What comes from one particular peer, as in a broadcast, never arrives."""
+
+    is_batching = False
 
     def __init__(self, store: Any, rank: int, size: int, options: Any = None, **settings: object) -> None:
         dist.ProcessGroup.__init__(self, rank, size)  # type: ignore[call-arg]
         self._name = self._description = ""
         self._communicators = {}
+        self._global_ranks = getattr(options, "global_ranks_in_group", None) or range(size)
         self.options = SimpleNamespace()
+
+    def note(self, use: Use, peer: int | None = None) -> None:
+        key = self._name, None if self.is_batching else peer
+        if key not in COMMUNICATORS:
+            own = self._global_ranks[self.rank()]
+            ranks = self._global_ranks if key[1] is None else sorted([own, self._global_ranks[key[1]]])
+            nearby = [rank for rank in ranks if abs(rank - own) < LARGEST_NVLINK_DOMAIN]
+            COMMUNICATORS[key] = Communicator(self._description, len(ranks), nearby, [], [])
+        used = COMMUNICATORS[key]
+        if use not in used.uses:
+            used.uses.append(use)
+        if peer is not None and peer not in used.peers:
+            used.peers.append(peer)
 
     def _issue(self, *plans: Plan, peer: int | None = None) -> Work:
         for plan in plans:
+            self.note(_USES.get(plan.name, "collectives"), peer)
             own = plan.sends.get(self.rank())
             if own is None or any(map(is_hollow, (own, *plan.writes))):
                 continue
@@ -42,16 +70,32 @@ class MirroredGroup(ProcessGroupNCCL):
 
     # Every layer makes these two, and a plan for each of many peers takes long.
     def all_gather_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
+        self.note("collectives")
         for output, shard in zip(outputs, inputs, strict=True):
             if not (is_hollow(output) or is_hollow(shard)):
                 unseen(_repeat, shard, output, self.size())
         return Work([])
 
     def all_to_all_single(self, output: Tensor, *args: Any, **kwargs: Any) -> Work:  # type: ignore[override]
+        self.note("all-to-all")
         return Work([]) if is_hollow(output) else super().all_to_all_single(output, *args, **kwargs)
 
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     alltoall_base = all_to_all_single
+
+
+class _MirroredGloo(MirroredGroup):
+    def note(self, use: Use, peer: int | None = None) -> None:
+        """It takes nothing of the GPU."""
+
+
+def _batch_isend_irecv(operations: list[Any], *, real: Any = dist.batch_isend_irecv) -> Any:
+    """torch tells only its own kind of group of a batch."""
+    MirroredGroup.is_batching = True
+    try:
+        return real(operations)
+    finally:
+        MirroredGroup.is_batching = False
 
 
 def _meet_nobody(url: str, rank: int, world_size: int, **options: object) -> Iterator[tuple[Any, int, int]]:
@@ -68,9 +112,9 @@ def _gather_object(obj: Any, object_gather_list: list[Any] | None = None, *args:
 
 def _mirror_peers() -> None:
     monkeypatch(
-        distributed_c10d, ProcessGroupNCCL=MirroredGroup, ProcessGroupGloo=MirroredGroup, rendezvous=_meet_nobody
+        distributed_c10d, ProcessGroupNCCL=MirroredGroup, ProcessGroupGloo=_MirroredGloo, rendezvous=_meet_nobody
     )
-    monkeypatch(dist, ProcessGroupNCCL=MirroredGroup)
+    monkeypatch(dist, ProcessGroupNCCL=MirroredGroup, batch_isend_irecv=_batch_isend_irecv)
     # Pickles would travel in hollow tensors.
     for module in (dist, distributed_c10d):
         monkeypatch(
@@ -84,4 +128,5 @@ def _mirror_peers() -> None:
 
 def install() -> None:
     counting.install()
+    MEMORY.log = EventLog()
     _mirror_peers()

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
+from reftrain.record.allocations import EventLog
 from reftrain.record.model import Allocation
 from reftrain.trainer.kernels import te
 
@@ -113,8 +114,7 @@ class LiveBytesMeter(TorchDispatchMode):
         # Copying all that is alive at each new peak would take quadratic time.
         self._allocations = self._allocations_at_peak = 0
         self._freed_since_peak: list[Live] = []
-        # If it is a list, it gets the total after each allocation.
-        self.history: list[int] | None = None
+        self.log: EventLog | None = None
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -140,8 +140,8 @@ class LiveBytesMeter(TorchDispatchMode):
         self._allocations += 1
         self._live[key] = Live(self._origin(), size, watcher, self._allocations)
         self._current += size
-        if self.history is not None:
-            self.history.append(self._current)
+        if self.log:
+            self.log.allocated(self._allocations, size)
         if self._current > self._peak:
             self.reset_peak()
 
@@ -151,6 +151,8 @@ class LiveBytesMeter(TorchDispatchMode):
     def _freed(self, key: int) -> None:
         live = self._live.pop(key)
         self._current -= live.size
+        if self.log:
+            self.log.freed(live.number)
         if live.number <= self._allocations_at_peak:
             self._freed_since_peak.append(live)
 

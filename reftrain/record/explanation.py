@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from reftrain.config.arms import FOUR_ARMS
+from reftrain.record.allocations import Communicator, History
 from reftrain.record.model import Phase
 
 NO_FP8 = "Gather has nothing to save: the job does not use FP8."
@@ -25,6 +26,8 @@ class Footprint:
     at_peak: dict[str, int] | None = None
     timeline: list[list[int]] = field(default_factory=list)  # for each phase, the bytes in the order of allocation
     stages: list["Footprint"] = field(default_factory=list)  # one rank of each pipeline stage
+    history: History | None = None
+    communicators: list[Communicator] = field(default_factory=list)
 
     @property
     def resident_bytes(self) -> int:

@@ -86,20 +86,25 @@ class TracedJob(Job):
         advice = re.search(r"\bUse --([\w-]+) (?!instead)(\w+)[,.]", refusal)
         return [f"--{advice[1]}", advice[2]] if advice and self.given.has(advice[1]) else []
 
-    def _batch(self, stage: int) -> list[str]:
-        """Once a stage has all its microbatches in flight, more of them add nothing."""
-        if any(map(self.given.has, (*_VIRTUAL, "pipeline-model-parallel-layout"))):
+    @property
+    def _in_a_round(self) -> int | None:
+        """The microbatches that an interleaved pipeline takes through all virtual stages before the next ones."""
+        is_interleaved = any(map(self.given.has, (*_VIRTUAL, "pipeline-model-parallel-layout")))
+        return int(self.given.get(_GROUP, self.stages)) if is_interleaved else None
+
+    def _batch(self, stage: int) -> tuple[int, int]:
+        """The traced batch, and the microbatches that it lacks. Once all are in flight, more add no tensors."""
+        if in_a_round := self._in_a_round:
             # The warm-up and then one whole round of the virtual stages, which may differ in size.
-            in_a_round = self.given.get(_GROUP, self.stages)
             enough = in_a_round * (2 if 2 * (self.stages - 1 - stage) < in_a_round else 3)
         else:
             enough = self.stages - stage + 1
         samples = self.replicas * self.given.get("micro-batch-size")
         scheduled = re.findall(r":(\d{1,9})", " ".join(self.given.get(_SCHEDULE, [])))
         batch = max(map(int, scheduled)) if scheduled else self.given.get("global-batch-size", samples)
-        if batch % samples == 0 and not self.given.has("defer-embedding-wgrad-compute"):
-            batch = min(batch, enough * samples)
-        return ["--global-batch-size", str(batch)]
+        if batch % samples or self.given.has("defer-embedding-wgrad-compute"):
+            return batch, 0
+        return min(batch, enough * samples), max(0, batch // samples - enough)
 
     def parsing(self) -> Trace:
         """It stops when Megatron's parser has seen the flags."""
@@ -108,7 +113,9 @@ class TracedJob(Job):
         return Trace("Megatron's import and its checks", str(self.entry), self.words, settings, self.environment)
 
     def trace(self, title: str, stage: int, *, gathers: bool, saver: Trace | None = None, **settings: Any) -> Trace:
-        job = self.with_flags(self._batch(stage)).with_gather(gathers)
+        batch, lacking = self._batch(stage)
+        settings |= {"microbatches_left_out": lacking, "in_a_round": self._in_a_round or 1}
+        job = self.with_flags(["--global-batch-size", str(batch)]).with_gather(gathers)
         if saver:
             loading = ["--load", CHECKPOINTS, *(["--finetune"] if self.fine_tunes else [])]
             # The job is taken to resume its own checkpoint, so one that saves no optimizer loads none.

@@ -1,17 +1,16 @@
 """Follows a traced rank through Megatron's phases, names its bytes, and ends it when it has seen enough."""
 
 import argparse
-import json
 import os
 import sys
 import traceback
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
+import msgspec
 from torch import Tensor
 
 from reftrain import load_fix
@@ -19,10 +18,13 @@ from reftrain.config.terms import Owner, PhaseName
 from reftrain.emulator.device import LIBRARY_CACHES, MEMORY
 from reftrain.emulator.refusal import refuse_unless
 from reftrain.emulator.tensors import monkeypatch
+from reftrain.emulator.tracing import COMMUNICATORS
 from reftrain.probe.meter import Live
 from reftrain.probe.recorder import PhaseMemory
+from reftrain.record.allocations import History, PhaseEvents
 from reftrain.record.explanation import ACTIVATIONS, LIBRARIES, Footprint
 from reftrain.subjects.megatron.fit import checkpoint, inputs, stand_ins
+from reftrain.subjects.megatron.fit.history import PhaseLog, allocator_settings
 from reftrain.subjects.megatron.fit.traces import (
     CHECKPOINTS,
     OUTCOME,
@@ -103,9 +105,6 @@ class Terms:
         return self._sorted(sizes)
 
 
-_POINTS = {"build": 20, "load": 40, "step": 150, "save": 20}
-
-
 class _ParserError(ValueError):
     pass
 
@@ -126,12 +125,6 @@ def _unrecognized(parser: argparse.ArgumentParser, words: list[str]) -> Iterator
             yield f"{word} {value}"
 
 
-def _thinned(history: list[int], points: int) -> list[int]:
-    """The highest of each stretch, so that the peak stays."""
-    stretch = max(1, -(-len(history) // points))
-    return [max(history[start : start + stretch]) for start in range(0, len(history), stretch)]
-
-
 class Tracer(Listener):
     def __init__(self, folder: Path, settings: TracerSettings) -> None:
         super().__init__(folder)
@@ -145,7 +138,9 @@ class Tracer(Listener):
         self._unrecognized: list[str] = []
         self._adapter = MegatronAdapter(folder, 0, None)
         self._memory = PhaseMemory(MEMORY)
+        self._log = PhaseLog(settings)
         self._timeline: list[list[int]] = []
+        self._events: list[PhaseEvents] = []
         self._resting: dict[str, int] = {}
         self._loading: dict[str, int] | None = None
         self._at_peak: dict[str, int] = {}
@@ -160,7 +155,7 @@ class Tracer(Listener):
         checkpoint.install(self.folder / CHECKPOINTS)
         stand_ins.answer_for_neighbours(training.get_args)
         stand_ins.route_evenly(import_module("megatron.core.transformer.moe.router"), self._settings.imbalance)
-        MEMORY.history = []
+        self._log.watch_the_schedule()
 
     def _watch_the_parser(self) -> None:
         def refuse(parser: argparse.ArgumentParser, message: str) -> NoReturn:
@@ -232,10 +227,18 @@ class Tracer(Listener):
             resting = dict(self._resting)
             libraries, phases = resting.pop(LIBRARIES, 0), self._memory.phases
             footprint = Footprint(
-                self._settings.rank, resting, self._loading, phases, libraries, self._at_peak, self._timeline
+                self._settings.rank,
+                resting,
+                self._loading,
+                phases,
+                libraries,
+                self._at_peak,
+                self._timeline,
+                history=History(tuple(self._events), allocator_settings()),
+                communicators=list(COMMUNICATORS.values()),
             )
         outcome = Outcome(footprint, failure, self._unrecognized, self._vocabulary, load_fix.left_out())
-        (self.folder / OUTCOME).write_text(json.dumps(asdict(outcome)))
+        (self.folder / OUTCOME).write_bytes(msgspec.json.encode(outcome))
         inputs.write(self.folder)
 
     def _go_on_as(self, fresh: Footprint) -> None:
@@ -244,6 +247,7 @@ class Tracer(Listener):
             self._at_peak = fresh.at_peak or {}
         self._memory.phases += fresh.phases[2:]
         self._timeline += fresh.timeline[2:]
+        self._events += fresh.history.phases[2:] if fresh.history else ()
 
     def _end(self, phase: PhaseName) -> None:
         settings, held = self._get_args(), self._adapter.held()
@@ -257,6 +261,7 @@ class Tracer(Listener):
             at_peak = terms.at_work(MEMORY.at_peak())
         if MEMORY.peak() > self._memory.peak_bytes:
             self._at_peak = at_peak
-        self._timeline.append([*_thinned(MEMORY.history or [], _POINTS[phase]), MEMORY.current()])
-        MEMORY.history = []
+        events, timeline = self._log.end_phase(phase, len(self._adapter.chunks))
+        self._events.append(events)
+        self._timeline.append(timeline)
         self._memory.end_phase(phase, self._adapter.iteration, held)

@@ -9,6 +9,7 @@ from reftrain.record.explanation import Footprint
 
 STEPS = 2
 OUTCOME = "outcome.json"
+ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 CHECKPOINTS = "{checkpoints}"  # in a trace's folder, and the word that stands for that path in its flags
 
 
@@ -18,6 +19,8 @@ class TracerSettings:
     rank: int
     ranks: int
     imbalance: float = 1.0
+    microbatches_left_out: int = 0  # of each step
+    in_a_round: int = 1  # the microbatches after which the schedule repeats itself
     until: str = "save"  # or "parse", "build" or "load"
     flags_without_values: list[str] = field(default_factory=list)  # the parser is only asked if it knows them
 

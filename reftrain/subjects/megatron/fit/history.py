@@ -1,0 +1,77 @@
+"""Cuts a traced rank's allocations into phases, and finds the microbatches that stand for those left out."""
+
+import functools
+import os
+from collections.abc import Callable
+from importlib import import_module
+from itertools import accumulate
+from typing import Any
+
+from reftrain.config.terms import PhaseName
+from reftrain.emulator.device import MEMORY
+from reftrain.record.allocations import ALLOCATE, PhaseEvents, pack
+from reftrain.subjects.megatron.fit.traces import ALLOCATOR_VARIABLES, TracerSettings
+
+_POINTS = {"build": 20, "load": 40, "step": 150, "evaluation": 40, "save": 20}
+
+
+def allocator_settings() -> tuple[str, ...]:
+    """Read in the rank, since an entry script may set them."""
+    return tuple(filter(None, map(os.environ.get, ALLOCATOR_VARIABLES)))
+
+
+def _thinned(totals: list[int], points: int) -> list[int]:
+    """The highest of each stretch, so that the peak stays."""
+    stretch = max(1, -(-len(totals) // points))
+    return [max(totals[start : start + stretch]) for start in range(0, len(totals), stretch)]
+
+
+class PhaseLog:
+    def __init__(self, settings: TracerSettings) -> None:
+        assert MEMORY.log
+        self._log, self._settings = MEMORY.log, settings
+        self._bytes_at_start = 0
+        self._follows_a_forward = False
+        self._steady_ends: list[int] = []  # of the backward passes that take turns with forward passes
+
+    def watch_the_schedule(self) -> None:
+        schedules = import_module("megatron.core.pipeline_parallel.schedules")
+        self._after(schedules, "forward_step", lambda options: self._passed(forward=True, backward=False))
+        self._after(schedules, "backward_step", lambda options: self._passed(forward=False, backward=True))
+
+    @staticmethod
+    def _after(module: Any, name: str, hear: Callable[[dict[str, Any]], None]) -> None:
+        function = getattr(module, name)
+
+        @functools.wraps(function)
+        def watched(*arguments: Any, **options: Any) -> Any:
+            result = function(*arguments, **options)
+            hear(options)
+            return result
+
+        setattr(module, name, watched)
+
+    def _passed(self, *, forward: bool, backward: bool) -> None:
+        if backward and (forward or self._follows_a_forward):
+            self._steady_ends.append(len(self._log.events))
+        self._follows_a_forward = not backward
+
+    def end_phase(self, name: PhaseName, chunks: int) -> tuple[PhaseEvents, list[int]]:
+        """Also returns the allocated bytes over time. The model has a chunk for each virtual stage."""
+        events, self._log.events = self._log.events, []
+        ends, self._steady_ends = self._steady_ends, []
+        changes = (size if action == ALLOCATE else -size for size, _, action in events)
+        totals = list(accumulate(changes, initial=self._bytes_at_start))
+        self._bytes_at_start = totals[-1]
+        timeline = [*_thinned(totals[1:], _POINTS[name]), totals[-1]]
+
+        in_a_round = self._settings.in_a_round if chunks > 1 else 1
+        passes = in_a_round * chunks
+        if len(ends) <= passes:
+            return PhaseEvents(name, pack(events)), timeline
+        start, end = ends[-1 - passes], ends[-1]
+        # The schedule lets go of the last pass's gradient only after this one has returned.
+        while end < len(events) and events[end][2] != ALLOCATE and totals[end + 1] >= totals[start]:
+            end += 1
+        repeats = -(-self._settings.microbatches_left_out // in_a_round)
+        return PhaseEvents(name, pack(events), (start, end), repeats), timeline
