@@ -91,6 +91,9 @@ class Tag(enum.Flag):
     PACKING = enum.auto()
     GPU_HEALTH = enum.auto()
     FSDP = enum.auto()
+    # What a trace without it misses. With neither tag, fit/replaced.py bounds its buffers, or it has none.
+    UNBOUNDED = enum.auto()  # the real job may need any amount more
+    SAVES_ACTIVATIONS = enum.auto()
 
     # What the reference trainer and the memory formulas make of it.
     HONOURED = enum.auto()
@@ -107,18 +110,21 @@ class Tag(enum.Flag):
 _TABLE = """
 # Features that need a library which the emulator lacks
 -        | deepep tuning           | moe-flex-* moe-deepep-* moe-hybridep-* moe-paged-stash-*
--        | deepep                  | moe-*deepep* moe-*hybridep* moe-expert-rank-capacity-factor moe-paged-stash
+-        | deepep unbounded        | moe-expert-rank-capacity-factor moe-paged-stash
+-        | deepep                  | moe-*deepep* moe-*hybridep*
 switch   | user_buffers unused     | tp-comm-overlap
 -        | user_buffers tuning     | tp-comm-*
--        | nccl                    | use-nccl-ub use-sharp symmetric-ar-type
+-        | nccl                    | use-nccl-ub
+-        | nccl unbounded          | use-sharp symmetric-ar-type
 -        | nccl tuning             | disable-symmetric-registration fsdp-manual-registration sharp-enabled-group
                                      nccl-communicator-config-path
-text     | cuda_graphs             | cuda-graph-impl=none
+text     | cuda_graphs unbounded   | cuda-graph-impl=none
 -        | cuda_graphs tuning      | cuda-graph-* te-rng-tracker inference-*cuda-graph* rl-*cuda-graph* mhc-*cuda-graph*
--        | cuda_graphs             | *cuda-graph*
--        | fp8_attention           | fp8-dot-product-attention fp8-multi-head-attention
--        | grouped_tensors         | use-transformer-engine-op-fuser moe-use-grouped-tensor moe-single-grouped-*
-                                     moe-use-legacy-grouped-gemm
+-        | cuda_graphs unbounded   | *cuda-graph*
+-        | fp8_attention saves_activations | fp8-dot-product-attention fp8-multi-head-attention
+-        | grouped_tensors saves_activations | use-transformer-engine-op-fuser
+-        | grouped_tensors unbounded | moe-use-legacy-grouped-gemm
+-        | grouped_tensors         | moe-use-grouped-tensor moe-single-grouped-*
 -        | packing real_data       | sft
 -        | packing tuning          | sft-*
 switch   | gpu_health monitoring   | log-energy log-straggler log-device-memory-used
@@ -407,6 +413,8 @@ SETTINGS_OF_FEATURES = {
     "is-hybrid-model hybrid-layer-pattern hybrid-override-pattern spec": "mamba-* disable-mamba-*",
     "experimental-attention-variant hybrid-layer-pattern spec": "linear-* gdn-* gdp-* dsa-* csa-* output-projection-*",
     "enable-mhc-connections": "mhc-*",
+    "moe-token-dispatcher-type": "moe-flex-dispatcher-* moe-deepep-num-sms",
+    "tp-comm-overlap": "tp-comm-overlap-cfg",
     "wide-residual": "wide-residual-*",
     "ckpt-fully-parallel-load": "ckpt-fully-parallel-load-*",
 }

@@ -1,7 +1,8 @@
 """Where the bytes go in the four arms."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from reftrain.config.arms import FOUR_ARMS
 from reftrain.record.allocations import Communicator, History
@@ -11,6 +12,17 @@ NO_FP8 = "Gather has nothing to save: the job does not use FP8."
 ACTIVATIONS = "activations and temporaries"
 LIBRARIES = "libraries' workspaces"
 NOT_SHARDED = "Gather cannot be turned on: it needs --use-distributed-optimizer."
+
+
+class Range(NamedTuple):
+    """Of bytes that cannot be known exactly."""
+
+    low: int
+    high: int
+
+
+def total(parts: Iterable[Range]) -> Range:
+    return Range(*map(sum, zip(Range(0, 0), *parts, strict=True)))
 
 
 @dataclass(frozen=True)

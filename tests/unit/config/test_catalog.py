@@ -26,7 +26,7 @@ def test_a_family_has_no_kind_and_a_default_is_of_its_flags_kind():
         ("wandb-anything", Tag.MONITORING),
         ("log-params-norm", Tag.MONITORING | Tag.ALLOCATES),
         ("disable-tp-comm-bulk-wgrad", Tag.USER_BUFFERS | Tag.TUNING),
-        ("a-forks-cuda-graph", Tag.CUDA_GRAPHS),
+        ("a-forks-cuda-graph", Tag.CUDA_GRAPHS | Tag.UNBOUNDED),
         ("test-mode", Tag.NONE),
         ("a-forks-own", Tag.NONE),
     ],

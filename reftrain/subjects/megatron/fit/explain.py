@@ -218,7 +218,7 @@ def _answer(
         figures=dict.fromkeys(("resident_bytes", "load_peak_bytes", "peak_bytes"), "traced"),
         arms=arms,
         verdict="\n".join(paragraphs),
-        notes=job.notes + _assumptions(job, question, found[_name(job, "scratch")][0].vocabulary),
+        notes=job.notes + job.unbounded + _assumptions(job, question, found[_name(job, "scratch")][0].vocabulary),
         advice=LOAD_FIX if saved else None,
         fits=fits,
         gpu=question.gpu,

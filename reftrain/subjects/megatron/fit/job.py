@@ -13,6 +13,7 @@ from reftrain.config.flags import HIDDEN, Flags, group, left_out, removed, witho
 from reftrain.config.launch_files.command import Launch
 from reftrain.config.resolve import vocabulary
 from reftrain.errors import InputError
+from reftrain.subjects.megatron.fit.replaced import nearest_form, unbounded
 from reftrain.subjects.megatron.fit.traces import CHECKPOINTS, STEPS, Trace, TracerSettings
 from reftrain.subjects.megatron.job.job import Job
 from reftrain.subjects.megatron.job.launch import is_fine_tuning
@@ -27,20 +28,9 @@ _GROUP = "microbatch-group-size-per-virtual-pipeline-stage"
 _SCHEDULE = "step-batch-size-schedule"  # its largest batch is traced
 _REQUIRED = ("num-layers", "hidden-size", "num-attention-heads", "seq-length", "micro-batch-size")
 _GPT2_VOCABULARY = 50_257
-_STOCK_ENTRY = "The model is the one that pretrain_gpt.py would build, because {}."
 _OURS = f"""--mock-data --split 100,0,0 --tokenizer-type NullTokenizer --num-workers 0 --lr 1e-4
     --train-iters {2 * STEPS} --save-interval {STEPS} --eval-iters 0 --eval-interval 1000 --save {CHECKPOINTS}"""
 _NO_BYTES = Tag.MONITORING | Tag.FILES | Tag.HOST | Tag.DATA | Tag.VALUES | Tag.BATCH
-_WITHOUT_LIBRARY = {
-    Tag.DEEPEP: "the all-to-all dispatcher is traced in place of DeepEP or HybridEP, whose own buffers come on top",
-    Tag.USER_BUFFERS: "tensor-parallel communication is traced without overlap, and its user buffers come on top",
-    Tag.CUDA_GRAPHS: "layers are traced without CUDA graphs, which keep their activations in a pool of their own "
-    "and need more",
-    Tag.NCCL: "buffers are traced as ordinary tensors",
-    Tag.FP8_ATTENTION: "attention is traced in 16 bits, which needs a little more",
-    Tag.GROUPED_TENSORS: "experts are traced as Transformer Engine's ordinary grouped layers",
-    Tag.PACKING: "sequences are traced at their full length, and not packed",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +41,7 @@ class TracedJob(Job):
     notes: list[str]
     missing: dict[str, str]  # flags that only the user can give, and why. Until then, the job can only be parsed
     cautions: list[str]  # ways in which this may not be the job that the user means
+    unbounded: list[str]  # ways in which the real job may need more than the trace, by any amount
 
     @property
     def environment(self) -> dict[str, str]:
@@ -75,7 +66,10 @@ class TracedJob(Job):
         return "\n".join(["give these on the command line, after the launch file:", *lines])
 
     def as_stock_model(self, why: str) -> Self:
-        return replace(self.with_stock_entry(), notes=[*self.notes, _STOCK_ENTRY.format(why)])
+        return self.with_stock_entry().doubted(f"{why}, so the traced model is pretrain_gpt.py's")
+
+    def doubted(self, why: str) -> Self:
+        return replace(self, unbounded=[*self.unbounded, why])
 
     def without(self, names: Sequence[str]) -> Self:
         missing = {name: why for name, why in self.missing.items() if name not in names}
@@ -142,7 +136,7 @@ def read_job(launch: Launch, arguments: Sequence[str], megatron: Source) -> Trac
     given = job.flags
 
     notes = left_out(arguments) + [note for note in launch.notes if not (given.has("ranks") and "--ranks" in note)]
-    replacements, caveats = _nearest_form(given)
+    replacements, caveats = nearest_form(given)
     notes += caveats
     ours = _OURS.split()
     if not given.has("max-position-embeddings") and given.has("seq-length"):
@@ -159,7 +153,16 @@ def read_job(launch: Launch, arguments: Sequence[str], megatron: Source) -> Trac
         missing["ranks"] = str(error).removeprefix("give --ranks: ")
 
     job = job.with_flags(without(*filter(_is_ignored, given.names())), replacements, ours, ["--ranks", str(ranks)])
-    traced = TracedJob(megatron, launch, job.overrides, given=given, notes=notes, missing=missing, cautions=[])
+    traced = TracedJob(
+        megatron,
+        launch,
+        job.overrides,
+        given=given,
+        notes=notes,
+        missing=missing,
+        cautions=[],
+        unbounded=unbounded(given),
+    )
     if launch.is_from_a_log:
         return traced.with_stock_entry()
     try:
@@ -172,38 +175,6 @@ def read_job(launch: Launch, arguments: Sequence[str], megatron: Source) -> Trac
 
 def _is_ignored(name: str) -> bool:
     return catalog.has(name, _NO_BYTES) and not catalog.has(name, Tag.ALLOCATES)
-
-
-def _turns_a_feature_on(name: str, flags: Flags) -> bool:
-    return flags.get(name) != "none" if name == "cuda-graph-impl" else not catalog.has(name, Tag.TUNING)
-
-
-def _nearest_form(flags: Flags) -> tuple[list[str], list[str]]:
-    """The words that turn a job into one that can be traced, and a caveat for each feature that it loses."""
-    words, caveats = [], []
-    for tag, caveat in _WITHOUT_LIBRARY.items():
-        named = flags.tagged(tag)
-        words += without(*named)
-        if tag is Tag.DEEPEP and flags.get("moe-token-dispatcher-type") == "flex":
-            named.insert(0, "moe-token-dispatcher-type flex")
-            words += ["--moe-token-dispatcher-type", "alltoall"]
-        if any(_turns_a_feature_on(name, flags) for name in named):
-            caveats.append(f"For {', '.join(f'--{name}' for name in named)}, {caveat}.")
-    if flags.has("async-save") and not flags.has("use-persistent-ckpt-worker"):
-        words.append("--use-persistent-ckpt-worker")
-        caveats.append("--async-save is traced with --use-persistent-ckpt-worker, which recent releases insist on.")
-    has_a_group_for_each_head = flags.get("num-query-groups") == flags.get("num-attention-heads")
-    if flags.has("multi-latent-attention") and flags.has("group-query-attention") and has_a_group_for_each_head:
-        words += ["--without", "group-query-attention"]
-        caveats.append(
-            "--group-query-attention is left out, since it groups no heads here. "
-            "From 0.16 on, Megatron refuses it beside --multi-latent-attention, so remove it from the job too."
-        )
-    checkpoint_format = flags.value("ckpt-format")
-    if checkpoint_format != "torch_dist":
-        words += ["--ckpt-format", "torch_dist"]
-        caveats.append(f"For --ckpt-format {checkpoint_format}, the load and the save are traced as torch_dist's.")
-    return words, caveats
 
 
 def _flags_it_may_set(program: str, given: Flags) -> list[str]:

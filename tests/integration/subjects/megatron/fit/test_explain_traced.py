@@ -60,7 +60,7 @@ def test_the_gb200_model_is_traced_as_the_formulas_predict_and_remembered(capsys
     monkeypatch.setattr(start, "ForkServer", None)
     assert main(["explain", *map(str, question)]) == 0
     text = capsys.readouterr().out
-    assert text.startswith("On GB200 GPUs of 189,471 MiB, the job fits, with ")
+    assert text.startswith("On GB200 GPUs of 188,733 MiB, the job fits, with ")
     assert re.search(r"optimizer/distrib_optimizer\.py:\d+", text)
 
 
