@@ -89,7 +89,7 @@ LIBRARY_CACHES = {
 # Larger blocks are the libraries' workspaces, which cost nothing while nobody touches them.
 _LARGEST_POISONED = 16 << 20
 
-_PRODUCTS = {aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten.baddbmm}
+PRODUCTS = {aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten.baddbmm}
 _TRANSFERS = {aten.copy_, aten._foreach_copy_, aten.set_}
 
 
@@ -159,7 +159,7 @@ def _describe(operator: Any) -> _Operator:
     return _Operator(
         keeps_placement=operator.is_view or family in _TRANSFERS or operator.namespace == "c10d",
         is_random=torch.Tag.nondeterministic_seeded in operator.tags,
-        is_product=family in _PRODUCTS,
+        is_product=family in PRODUCTS,
         leaves_uninitialized=family in hollow.UNINITIALIZED,
         is_composite=operator.namespace == "aten" and _is_composite(operator.name()),
     )
@@ -212,9 +212,9 @@ class DeviceMemory(LiveBytesMeter):
         self.installed = True
         self.__enter__()
 
-    def stop_computing(self, before_product: Callable[[], None]) -> None:
+    def stop_computing(self, run_on_gpu: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
         self.tracing = True
-        self._before_product = before_product
+        self._run_on_gpu = run_on_gpu
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -258,12 +258,10 @@ class DeviceMemory(LiveBytesMeter):
             return hollow.run(func, args, kwargs)
         if kwargs.get("device") == GPU:
             kwargs["device"] = HOST
-        if operator.is_product:
-            self._before_product()
         if self._fused and func.overloadpacket is aten.index_put_ and self.counts(args[0].untyped_storage()):
             self._fused.copies.append(hollow.allocate(args[0].shape, args[0].dtype))
             self.place(self._fused.copies[-1].untyped_storage())
-        result = hollow.run(func, args, kwargs)
+        result = self._run_on_gpu(func, args, kwargs)
         for output in result if isinstance(result, tuple | list) else (result,):
             if isinstance(output, Tensor) and not output.is_meta:
                 self.place(output.untyped_storage())

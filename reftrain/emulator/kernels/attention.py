@@ -3,15 +3,18 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from importlib import metadata
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 
 from reftrain.emulator import enums
 from reftrain.emulator.device import MEMORY
-from reftrain.emulator.kernels.base import Arguments, float_type, kernel, require_for_values
+from reftrain.emulator.kernels.base import Arguments, float_type, kernel, require_for_values, round_up
 from reftrain.emulator.refusal import refuse_unless
 
 # The arguments are positional, and most releases add some. These are the newest lists; see `_bind`.
@@ -26,6 +29,11 @@ _BACKWARD = """
     do_scale_format bias_type mask_type softmax_type window bottom_right_diagonal deterministic cu_seqlens_q
     cu_seqlens_kv q k v o do fake_dtype gradient_dtype saved cu_seqlens_q_padded cu_seqlens_kv_padded s_quantizer
     dp_quantizer dqkv_quantizer cuda_graph
+"""
+# Older releases stop sooner.
+_QUESTION = """
+    is_training qkv_dtype kv_dtype layout bias_type mask_type softmax_type dropout heads groups max_seqlen_q
+    max_seqlen_kv head_dim_qk head_dim_v window_left window_right return_max_logit cuda_graph deterministic
 """
 _FORMATS = {"o_format", "do_format", "gradient_layout", "qkv_scale_format", "do_scale_format"}
 # What each generation of releases lacks, from the newest to 2.8.
@@ -156,7 +164,9 @@ def _attend_backward(
 def fused_attn_fwd(*values: Any) -> list[Tensor]:
     arguments = _bind("fused_attn_fwd", _FORWARD, values)
     attention = _read(arguments, is_training=arguments["is_training"])
-    arguments.require_off("page_table_k", "page_table_v", "o_quantizer", "bias", "generator", "return_max_logit")
+    arguments.require_off("page_table_k", "page_table_v", "o_quantizer", "bias", "generator")
+    with_maxima = arguments.get("return_max_logit")
+    require_for_values(not with_maxima, "fused_attn_fwd with return_max_logit")
     offsets = arguments["softmax_offset"]
     require_for_values(offsets is None, "fused_attn_fwd with softmax_offset")
     arguments.ignore("draws_per_thread")
@@ -166,7 +176,8 @@ def fused_attn_fwd(*values: Any) -> list[Tensor]:
     log_sums = q.new_empty((*attention.by_head(q).shape[:-1], 1), dtype=torch.float32)
     random_state = q.new_empty(2, dtype=torch.int64).random_()
     _attend(attention, random_state, out, log_sums)
-    return [out, log_sums, random_state, *([] if offsets is None else [offsets])]
+    maxima = [torch.empty_like(log_sums)] if with_maxima else []
+    return [out, log_sums, *maxima, random_state, *([] if offsets is None else [offsets])]
 
 
 def _packed_like(tensors: list[Tensor], layout: str) -> list[Tensor]:
@@ -186,7 +197,7 @@ def fused_attn_bwd(*values: Any) -> list[Tensor | None]:
     arguments = _bind("fused_attn_bwd", _BACKWARD, values)
     attention = _read(arguments, is_training=True)
     arguments.require_off("dp_quantizer", "dqkv_quantizer")
-    arguments.ignore("deterministic")  # it always is
+    deterministic = arguments["deterministic"]  # our values always are
     if "gradient_dtype" in arguments:
         refuse_unless(
             float_type(arguments["gradient_dtype"]) == attention.q.dtype, "attention's gradient in another dtype"
@@ -197,27 +208,55 @@ def fused_attn_bwd(*values: Any) -> list[Tensor | None]:
     arguments.finish()
     results = _packed_like([attention.q, attention.k, attention.v], layout)
     if MEMORY.tracing:
-        backward_workspace(attention.q, attention.k, attention.v)
+        q, k, v = map(attention.by_head, (attention.q, attention.k, attention.v))
+        _cudnn_workspace(q, k, v, deterministic)
     _attend_backward(attention, out, gradient, saved, results)
     return [*results, None, torch.empty_like(saved[2]) if saved[2:] else None]
 
 
-def backward_workspace(q: Tensor, k: Tensor, v: Tensor) -> None:
-    """cuDNN and FlashAttention sum the queries' gradient in fp32, and keep k's and v's for each head apart."""
-    rows = q.shape[:-1].numel()
-    size = 4 * (q.numel() + rows)
-    if k.shape[2] != q.shape[2]:
-        size += (k.nbytes + v.nbytes) * (q.shape[2] // k.shape[2])
+def _cudnn_workspace(q: Tensor, k: Tensor, v: Tensor, deterministic: bool) -> None:
+    """Of the backward pass, as in cuDNN's frontend. Tensors are [batch, heads, sequence, width]."""
+    batch, heads, queries, _ = q.shape
+    size = 4 * batch * heads * queries  # a sum for each row of the softmax
+    if k.shape[1] != heads:  # each head has its own gradients of k and v, until they are added up
+        size += (k.nbytes + v.nbytes) * (heads // k.shape[1])
+    if not deterministic:  # blocks add to the queries' gradient in fp32, in any order
+        size += 4 * q.numel()
+    elif torch.cuda.get_device_capability() == (9, 0):  # the gradient of every score is written out
+        size += 2 * batch * heads * round_up(queries, 64) * round_up(k.shape[2], 64)
     q.new_empty(size, dtype=torch.uint8)
 
 
-def get_fused_attn_backend(*question: Any) -> Any:
-    """cuDNN takes all but fp32. What is not emulated is refused when it is run, so that no other backend hides it."""
+def _has_fused_kernel(question: Any) -> bool:
+    """Transformer Engine's rules for whole sequences in 16 bits, with as new a cuDNN as that release can use."""
+    widths: tuple[int, int] = (question.head_dim_qk, question.head_dim_v)
+    major = torch.cuda.get_device_capability()[0]
+    if any(width % 8 for width in widths):
+        return False
+    if not question.is_training:
+        return True
+    if major >= 10 and question.deterministic and question.dropout:
+        return False
+    if max(widths) <= 128:
+        return True
+    if widths == (192, 128):
+        return major >= 9
+    if major == 9:
+        return max(widths) <= 256 and (widths[0] == widths[1] or min(widths) < 128)
+    is_plain = not question.dropout and question.softmax_type.name == "NVTE_VANILLA_SOFTMAX"
+    is_recent = Version(metadata.version("transformer-engine")).release >= (2, 18)
+    return major == 10 and widths == (256, 256) and is_plain and is_recent
+
+
+def get_fused_attn_backend(*values: Any) -> Any:
+    """With values, cuDNN takes all but fp32. What is not emulated is refused later, so no other backend hides it."""
     backends = enums.named("NVTE_Fused_Attn_Backend")
-    in_one_object = len(question) == 1  # the newest releases, which also want a reason
-    dtype = question[0].qkv_dtype if in_one_object else question[1]
-    backend = backends.NVTE_No_Backend if dtype.name == "kFloat32" else backends.NVTE_F16_arbitrary_seqlen
-    return (backend, "") if in_one_object else backend
+    in_one_object = len(values) == 1  # the newest releases, which also want a reason
+    named = {"deterministic": False} | dict(zip(_QUESTION.split(), values, strict=False))
+    question = values[0] if in_one_object else SimpleNamespace(**named)
+    is_fused = question.qkv_dtype.name != "kFloat32" and (not MEMORY.tracing or _has_fused_kernel(question))
+    backend = backends.NVTE_F16_arbitrary_seqlen if is_fused else backends.NVTE_No_Backend
+    return (backend, "" if is_fused else "cuDNN has no kernel for it") if in_one_object else backend
 
 
 class _TorchAdmittingFp32:
@@ -255,27 +294,42 @@ def _flash_attn_forward(q: Tensor, k: Tensor, v: Tensor, *args: object, **kwargs
     return q.new_empty(q.shape), log_sums, None, q.new_empty(2, dtype=torch.int64)
 
 
-def _flash_attn_backward(gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, *args: object, **kwargs: object) -> None:
-    backward_workspace(q, k, v)
+def _flash_attn_backward(
+    gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, *args: object, deterministic: bool = False, **kwargs: object
+) -> Tensor:
+    """The temporaries of its `mha_bwd`. To be deterministic, it keeps a sum of q's gradient for each block at work."""
+    batch, length, heads, width = q.shape
+    length, width = round_up(length, 128), round_up(width, 32) if width <= 192 else 256
+    sums = (
+        math.ceil(torch.cuda.get_device_properties(0).multi_processor_count / (batch * heads)) if deterministic else 1
+    )
+    shapes = [(batch, heads, length), (sums, batch, length, heads, width)]
+    temporaries = [q.new_empty(shape, dtype=torch.float32) for shape in shapes]
+    if k.shape[2] != heads:
+        temporaries += [like.new_empty((*like.shape[:2], heads, like.shape[3])) for like in (k, v)]
+    return temporaries[0]
 
 
 class _FlashAttention(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def forward(context: Any, q: Tensor, k: Tensor, v: Tensor, deterministic: bool) -> Tensor:
         out, log_sums, _, random_state = _flash_attn_forward(q, k, v)
+        context.deterministic = deterministic
         context.save_for_backward(q, k, v, out, log_sums, random_state)
         return out.view(out.shape)  # type: ignore[no-any-return]
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs = context.saved_tensors[:3]
         results = tuple(map(torch.empty_like, inputs))
-        _flash_attn_backward(gradient, *inputs)
-        return results
+        _flash_attn_backward(gradient, *inputs, deterministic=context.deterministic)
+        return *results, None
 
 
-def flash_attn_func(q: Tensor, k: Tensor, v: Tensor, *args: object, **kwargs: object) -> Any:
-    return _FlashAttention.apply(q, k, v)
+def flash_attn_func(
+    q: Tensor, k: Tensor, v: Tensor, *args: object, deterministic: bool = False, **kwargs: object
+) -> Any:
+    return _FlashAttention.apply(q, k, v, deterministic)
 
 
 FLASH_INTERFACE = {

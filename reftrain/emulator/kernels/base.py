@@ -50,6 +50,10 @@ def float_type(te_dtype: Any) -> torch.dtype:
     return _FLOATS[te_dtype.name]
 
 
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
 def as_matrix(tensor: Tensor) -> Tensor:
     """Compiled kernels take a pointer, and read it as contiguous rows whatever the strides are."""
     refuse_unless(tensor.is_contiguous(), "a tensor that is not contiguous, in a kernel that ignores strides")

@@ -5,6 +5,7 @@ NVFP4 can be traced, but not computed.
 
 import inspect
 import math
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from importlib import import_module
@@ -14,8 +15,8 @@ import torch
 from torch import Tensor
 
 from reftrain.emulator import enums, hollow
-from reftrain.emulator.device import MEMORY
-from reftrain.emulator.kernels.base import as_matrix, require_for_values
+from reftrain.emulator.device import LENDER, MEMORY
+from reftrain.emulator.kernels.base import as_matrix, require_for_values, round_up
 from reftrain.emulator.refusal import refuse, refuse_unless
 from reftrain.probe import scaling
 from reftrain.trainer.kernels.plain import dequantize, quantize_blocks
@@ -38,12 +39,15 @@ class Buffer(NamedTuple):
     dtype: torch.dtype = torch.uint8
     wanted: bool = True
 
-    def allocate(self, device: torch.device) -> Tensor:
+    def allocate(self, device: torch.device, lender: Tensor | None = None) -> Tensor:
+        """In a trace, it may lie in a `lender`'s memory."""
         if not (MEMORY.tracing and device.type == "cuda"):
             return torch.empty(self.shape, dtype=self.dtype, device=device)
         # The same, without the detour through torch's dispatcher. A trace spends much of its time here.
         with torch._C._DisableTorchDispatch():
             tensor = hollow.allocate(self.shape, self.dtype)
+        if lender is not None:
+            tensor.untyped_storage().__dict__[LENDER] = lender.untyped_storage()
         MEMORY.place(tensor.untyped_storage())
         return tensor
 
@@ -95,12 +99,26 @@ class Format:
         light = next(names[name] for name in self.light_classes if name in names)
         return names[self.tensor_class], light, frozenset(inspect.signature(light.__new__).parameters)
 
-    def create(self, quantizer: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+    def allocate_together(self, quantizer: Any, shapes: list[Sequence[int]], device: torch.device) -> dict[str, Tensor]:
+        """One allocation for each orientation of all these tensors, by the names of the buffers that lie in it."""
+        lenders: dict[str, Tensor] = {}
+        counts = Counter(map(tuple, shapes))
+        parts = [(*item, count) for shape, count in counts.items() for item in self.buffers(quantizer, shape).items()]
+        for orientation in ORIENTATIONS:
+            own = [(name, buffer, count) for name, buffer, count in parts if orientation in name and buffer.wanted]
+            size = sum(count * math.prod(buffer.shape) * buffer.dtype.itemsize for _, buffer, count in own)
+            if size:
+                lenders |= dict.fromkeys((name for name, _, _ in own), Buffer((size,)).allocate(device))
+        return lenders
+
+    def create(
+        self, quantizer: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device, **lenders: Tensor
+    ) -> Any:
         tensor_class, light_class, keywords = self._classes
         fields = {name: value for name, value in self.settings(quantizer).items() if name in keywords}
         fields["quantizer"] = quantizer
         for name, buffer in self.buffers(quantizer, shape).items():
-            fields[name] = buffer.allocate(device) if buffer.wanted else None
+            fields[name] = buffer.allocate(device, lenders.get(name)) if buffer.wanted else None
         if not quantizer.internal:
             if device.type != "cuda":  # early releases know no other device, and take no such argument
                 fields["device"] = device
@@ -306,18 +324,14 @@ class Nvfp4(Format):
 BLOCK = 32
 
 
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
 def _buffer_shapes(shape: Sequence[int], orientation: str) -> dict[str, Sequence[int]]:
     rows, columns = math.prod(shape[:-1]), shape[-1]
     if rows % BLOCK or columns % BLOCK:
         raise RuntimeError(f"MXFP8 requires tensor dims that are divisible by {BLOCK} (got shape={tuple(shape)})")
     if orientation == "rowwise":
-        scales = (_round_up(rows, 128), _round_up(columns // BLOCK, 4))
+        scales = (round_up(rows, 128), round_up(columns // BLOCK, 4))
     else:
-        scales = (_round_up(rows // BLOCK, 4), _round_up(columns, 128))
+        scales = (round_up(rows // BLOCK, 4), round_up(columns, 128))
     return {f"{orientation}_data": shape, f"{orientation}_scale_inv": scales}
 
 

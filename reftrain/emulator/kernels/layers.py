@@ -53,10 +53,8 @@ def _normalize_backward(
 def _norm(
     x: Tensor, weight: Tensor, bias: Any, eps: float, out: Any, quantizer: Any, otype: Any, offset: int, centered: bool
 ) -> list[Any]:
-    fused_with_quantizer = quantizer is not None and os.environ.get("NVTE_NORM_FWD_USE_CUDNN", "0") != "0"
-    require_for_values(
-        not fused_with_quantizer, "NVTE_NORM_FWD_USE_CUDNN, whose kernel quantizes without rounding first"
-    )
+    by_cudnn = quantizer is not None and os.environ.get("NVTE_NORM_FWD_USE_CUDNN", "0") != "0"
+    require_for_values(not by_cudnn, "NVTE_NORM_FWD_USE_CUDNN, whose kernel quantizes without rounding first")
     setting = "NVTE_ZERO_CENTERED_GAMMA_IN_WTYPE"
     require_for_values(os.environ.get(setting, "0") == "0", setting)
     rows = x.shape[:-1].numel()
@@ -66,7 +64,10 @@ def _norm(
     if out is None:
         out = create(quantizer, x.shape, dtype, x.device)
     # As on a GPU, the result is rounded into a tensor of its own and then quantized, unless its scale is known already.
-    in_one_kernel = quantizer is None or fused_with_quantizer or type(quantizer).__name__ == "Float8Quantizer"
+    kind, has_whole_tiles = type(quantizer).__name__, rows % 128 == x.shape[-1] % 128 == 0
+    in_one_kernel = kind in ("NoneType", "Float8Quantizer") or (
+        kind == "MXFP8Quantizer" and by_cudnn and has_whole_tiles
+    )
     rounded = out if in_one_kernel else x.new_empty(x.shape, dtype=dtype)
     _normalize(x, weight, bias, eps, offset, operand(rounded, quantizer), mean, inverse_deviation)
     if rounded is not out:

@@ -129,9 +129,17 @@ def dequantize(input: Any, otype: Any) -> Tensor:
 def split_quantize(
     tensor: Tensor, split_sections: Sequence[int], quantizer_list: Sequence[Any], disable_bulk_allocation: bool = False
 ) -> list[Any]:
-    """The real one may cut the parts from one allocation, which differs only by their alignment."""
+    """With blocks, the real one cuts the parts from one allocation. Only a trace's allocator can tell."""
     parts = tensor.detach().contiguous()[: sum(split_sections)].split(list(split_sections))
-    return multi_tensor_quantize(parts, quantizer_list)
+    in_bulk = MEMORY.tracing and not disable_bulk_allocation and parts and None not in quantizer_list
+    form = format_of_quantizer(quantizer_list[0]) if in_bulk else None
+    if not isinstance(form, Blockwise | Mxfp8 | Nvfp4):
+        return multi_tensor_quantize(parts, quantizer_list)
+    lenders = form.allocate_together(quantizer_list[0], [part.shape for part in parts], tensor.device)
+    return [
+        form.create(quantizer, part.shape, tensor.dtype, tensor.device, **lenders)
+        for part, quantizer in zip(parts, quantizer_list, strict=True)
+    ]
 
 
 def multi_tensor_quantize(tensor_list: Sequence[Tensor], quantizer_list: Sequence[Any]) -> list[Any]:
@@ -140,7 +148,10 @@ def multi_tensor_quantize(tensor_list: Sequence[Tensor], quantizer_list: Sequenc
 
 def bgrad_quantize(input: Tensor, quantizer: Any) -> list[Any]:
     input = input.contiguous()
-    bias_gradient = input.new_empty(input.shape[-1])
+    in_one_kernel = quantizer is not None and isinstance(format_of_quantizer(quantizer), Delayed | Mxfp8)
+    # Otherwise torch adds up the rows, in buffers that a trace counts.
+    by_torch = MEMORY.tracing and not in_one_kernel
+    bias_gradient = as_matrix(input.detach()).sum(0) if by_torch else input.new_empty(input.shape[-1])
     sum_rows(operand(input), bias_gradient)
     return [bias_gradient, input if quantizer is None else quantize(input, quantizer)]
 

@@ -5,14 +5,15 @@ grid is what runs. tests/integration/emulator/test_twins.py checks each entry of
 """
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from reftrain.emulator.device import MEMORY, unseen
+from reftrain.emulator.device import GPU, MEMORY, unseen
 from reftrain.emulator.kernels import latent_rope, layers, permutation
 from reftrain.emulator.kernels.base import Launch, check_tensors
+from reftrain.emulator.kernels.formats import Buffer
 from reftrain.errors import say
 
 # By the last part of the kernel's module, and its name.
@@ -63,15 +64,32 @@ def _is_checked(name: str, *files: str) -> bool:
     return fingerprint(*files) in CHECKED
 
 
+_tuned: set[Hashable] = set()
+
+
+def _autotune(kernel: Any, arguments: dict[str, Any]) -> None:
+    """At a first launch, Triton times each configuration, and flushes the L2 cache with a buffer of 256 MiB."""
+    while hasattr(kernel, "fn") and not hasattr(kernel, "configs"):
+        kernel = kernel.fn
+    if len(getattr(kernel, "configs", ())) < 2:
+        return
+    dtypes = (value.dtype for value in arguments.values() if hasattr(value, "dtype"))
+    key = (id(kernel), *map(arguments.get, kernel.keys), *dtypes)
+    if key not in _tuned:
+        _tuned.add(key)
+        Buffer((256 << 20,)).allocate(GPU)
+
+
 def launch_triton(kernel: Any, grid: Any, launcher: str | None, /, *args: Any, **kwargs: Any) -> None:
     """What `kernel[grid](*args, **kwargs)` does in the file `launcher`. Without one, a twin runs to be checked."""
     function = kernel
     while hasattr(function, "fn"):  # through the autotuner and the JIT
         function = function.fn
     name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
-    if MEMORY.tracing and name != _ROUTING_PADDING:
-        return  # its caller has allocated its outputs
     arguments = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+    if MEMORY.tracing and name != _ROUTING_PADDING:
+        _autotune(kernel, arguments)
+        return  # its caller has allocated its outputs
     # Megatron may give this count in pinned host memory, which a GPU can read.
     check_tensors(f"the Triton kernel {name}", [value for key, value in arguments.items() if key != "num_out_tokens"])
     has_twin = name in TWINS and all(arguments.get(option, usual) is usual for option, usual in _USUAL.items())

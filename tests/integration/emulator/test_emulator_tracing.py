@@ -7,6 +7,7 @@ import sys
 SCRIPT = """
 import json, resource, torch, torch.distributed as dist
 import reftrain.emulator
+from reftrain.emulator.kernels import attention
 
 reftrain.emulator.install("h100", values=False)
 meter, seen = reftrain.emulator.meter(), {}
@@ -26,6 +27,27 @@ observe("compiled, writing by index", lambda: torch.compile(lambda: y.index_put_
 square = torch.ones(1024, 1024, device="cuda")
 observe("first product", lambda: square @ square)
 observe("second product", lambda: square @ square)
+
+def activation(x):
+    return (x * x.float().sigmoid()).bfloat16()
+
+observe("an eager activation", lambda: activation(x))
+observe("a compiled activation", lambda: torch.compile(activation)(x))
+observe("compiled dropout", lambda: torch.compile(lambda: x + torch.nn.functional.dropout(x * 2, 0.1))())
+output, gradient = torch.compile(activation)(x), torch.ones_like(x)
+observe("its backward pass", lambda: torch.autograd.grad(output, x, gradient))
+output = x[places]
+observe("an index's backward pass", lambda: torch.autograd.grad(output, x, gradient[:4]))
+rows = torch.ones(32768, 8192, device="cuda", dtype=torch.bfloat16)
+observe("a sum over rows", lambda: rows.sum(0))
+tokens, rows = torch.zeros(4096, device="cuda", dtype=torch.long), rows[:4096, :2048]
+observe("an embedding's gradient", lambda: torch.ops.aten.embedding_dense_backward(rows, tokens, 49152, -1, False))
+
+q, k = (torch.ones(1, heads, 16384, 128, device="cuda", dtype=torch.bfloat16) for heads in (16, 4))
+observe("cuDNN", lambda: attention._cudnn_workspace(q, k, k, deterministic=False))
+observe("cuDNN, deterministic", lambda: attention._cudnn_workspace(q, k, k, deterministic=True))
+q, k = q.transpose(1, 2), k.transpose(1, 2)
+observe("flash, deterministic", lambda: attention._flash_attn_backward(q, q, k, k, deterministic=True).sum().item())
 observe("freed", lambda: square.untyped_storage().resize_(0))
 
 dist.init_process_group("nccl", rank=700, world_size=4096)
@@ -53,6 +75,16 @@ def test_a_trace_counts_as_a_gpu_would_and_refuses_a_size_that_it_cannot_know():
         "compiled, writing by index": [2 * MIB, 0],
         "first product": [36 * MIB, 36 * MIB],
         "second product": [4 * MIB, 4 * MIB],
+        "an eager activation": [10 * MIB, 6 * MIB],
+        "a compiled activation": [2 * MIB, 2 * MIB],
+        "compiled dropout": [3 * MIB, 3 * MIB],
+        "its backward pass": [2 * MIB, 2 * MIB],
+        "an index's backward pass": [2 * MIB, 2 * MIB],
+        "a sum over rows": [132 * MIB + 16384, 16384],
+        "an embedding's gradient": [192 * MIB + 36_904_960, 192 * MIB],  # as an H100 allocated
+        "cuDNN": [(1 + 128 + 128) * MIB, 0],
+        "cuDNN, deterministic": [(1 + 128 + 8192) * MIB, 0],
+        "flash, deterministic": [(1 + 128 + 9 * 128) * MIB, 0],
         "freed": [0, -4 * MIB],
         "integers": [[2**26, 2**26, 2**26, 0], [2**14, 2**14, 2**14, 0], 2**19],
     }

@@ -196,6 +196,33 @@ def test_fused_softmax(kind):
     assert_close((out, dx), wanted, check_dtype=False, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("widths", "settings", "fused_on"),
+    [
+        ((128, 128), {}, [8, 9, 10]),
+        ((100, 100), {}, []),
+        ((192, 128), {}, [9, 10]),
+        ((192, 192), {}, [9]),
+        ((256, 128), {}, []),
+        ((256, 256), {}, [9]),
+        ((256, 256), {"engine": "2.18.0"}, [9, 10]),
+        ((512, 512), {}, []),
+        ((512, 512), {"training": False}, [8, 9, 10]),
+        ((128, 128), {"dropout": 0.1}, [8, 9]),
+    ],
+)
+def test_a_trace_has_fused_attention_only_where_transformer_engine_has(monkeypatch, widths, settings, fused_on):
+    monkeypatch.setattr(kernels.attention.MEMORY, "tracing", True)
+    monkeypatch.setattr(kernels.attention.metadata, "version", lambda name: settings.get("engine", "2.12.0"))
+    dtype, softmax = enums.named("DType").kBFloat16, enums.named("NVTE_Softmax_Type").NVTE_VANILLA_SOFTMAX
+    question = [settings.get("training", True), dtype, dtype, None, None, None, softmax, settings.get("dropout", 0.0)]
+    question += [16, 16, 4096, 4096, *widths, -1, 0, False, False, True]
+    for major in (8, 9, 10):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda major=major: (major, 0))
+        backend = kernels.attention.get_fused_attn_backend(*question)
+        assert (backend.name != "NVTE_No_Backend") == (major in fused_on), major
+
+
 def test_attention_drops_the_same_weights_in_both_passes():
     q = torch.zeros(64, 1, 1, 64).half()
     identity = torch.eye(64).view(q.shape).half()
