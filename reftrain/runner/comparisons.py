@@ -108,7 +108,7 @@ class Comparisons(ABC):
         plain = self.compare(variant.plain)
         if not plain.passed:
             return [(variant, self.second_opinion(variant, plain))]
-        culprit = self._culprit_in(variant, lambda smaller: self.compare(smaller).outcome == verdict.outcome)
+        culprit = self._culprit_in(variant, lambda smaller: _kind_of(self.compare(smaller)) == _kind_of(verdict))
         found = [(culprit, self.second_opinion(culprit, self.compare(culprit)))]
         # Each of the culprit's settings may have another fault, with the settings that are left.
         rests = [variant.without([setting]) for setting in culprit.settings]
@@ -161,7 +161,7 @@ class Comparisons(ABC):
         noise, error = control.size or 0, failure.size or math.inf
         if TOLERANCES[variant.precision] < error <= min(2 * noise, _NO_ROUNDING):
             why = f"rounding alone moves the plainest form by {noise:.1e}, so an error of {error:.1e} proves nothing"
-            return Verdict("skipped", [why])
+            return Verdict("skipped", [why], size=error)
         return failure
 
     def against(self, other: "Comparisons", model: str) -> Verdict:
@@ -184,6 +184,11 @@ class Comparisons(ABC):
 
     def precision_of(self, variant: Variant) -> str:
         return "MXFP8 with gather" if variant.precision == "recipe" else variant.precision
+
+
+def _kind_of(verdict: Verdict) -> str:
+    """Megatron may refuse a part of a variant that it runs whole. That does not explain the whole's rounding."""
+    return "refused" if verdict.outcome == "skipped" and verdict.size is None else verdict.outcome
 
 
 def _worst(verdicts: Iterable[Verdict]) -> Verdict:

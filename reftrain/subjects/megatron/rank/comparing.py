@@ -29,6 +29,7 @@ from reftrain.record.stored import write_record
 from reftrain.subjects.megatron.rank.adapter import MegatronAdapter, is_quantized
 from reftrain.subjects.megatron.rank.hooks import FUNCTIONS, TRAINING, Finished, Listener, Model, Result, describe
 
+_SUMS = 64
 _GAIN_SPREAD, _BIAS_SPREAD = 0.1, 0.01
 _DEFAULT_SEED = 1234  # Megatron's, whose weights the bounds in stock.toml were measured on
 _NO_KERNEL = "No dot product attention backend"  # Transformer Engine finds that out only in a step
@@ -101,6 +102,16 @@ def _joined(parts: Iterable[_Part]) -> tuple[dict[str, NDArray[np.float32]], dic
         gaps[name] = max(gaps[name], float(gap))
         flat[positions[~copied]], filled[name][positions] = values[~copied], True
     return wholes, {name: relative(gap, float(np.linalg.norm(wholes[name]))) for name, gap in gaps.items() if gap}
+
+
+def _sketch(whole: NDArray[np.float32]) -> list[float]:
+    """Each element adds to one of some sums, with a random sign. That keeps a distance to within about a tenth.
+
+    The probe's sketches project all rows alike, so they misjudge a gradient of low rank by a factor of ten at times.
+    """
+    places = np.random.default_rng(0).permutation(whole.size)
+    signs = np.random.default_rng(1).choice([-1.0, 1.0], whole.size)
+    return np.bincount(places % _SUMS, signs * whole.ravel(), _SUMS).tolist()
 
 
 def _random_states() -> dict[str, object]:
@@ -217,7 +228,7 @@ class Comparing(Listener):
                 progress,
                 tensors,
                 digest_of([progress, tensors]),
-                sketches={name: list(one.sketch) for name, one in prints.items()},
+                sketches={name: _sketch(whole) for name, whole in wholes.items()},
                 unequal_copies=unequal_copies,
                 random={
                     f"rank {rank}'s random state {name!r}": digest_of(state)

@@ -103,13 +103,20 @@ class MegatronComparisons(Comparisons):
         if self._is_built_in:
             return super()._variants(model)
         settings = self.models[model]
+        if not settings:
+            return []
         runs = (
             [one for one in settings if not one.needs_16_bits],
             [one for one in settings if not one.rounds_otherwise],
             settings,
         )
-        variants = list(dict.fromkeys(variant_of(model, run) for run in runs if run))
-        return variants + [Variant(model, tuple(settings), "fp8", uses_all_experts=True)] * bool(settings)
+        # Both sides keep the job's grouped experts, without which Megatron refuses to recompute their activation.
+        experts = tuple(word for one in self._setting(model, "grouped-gemm") for word in one.flags)
+        variants = dict.fromkeys(variant_of(model, run) for run in runs if run)
+        return [
+            *(replace(one, premise=experts) if one.precision == "recipe" else one for one in variants),
+            Variant(model, tuple(settings), "fp8", uses_all_experts=True),
+        ]
 
     def _setting(self, model: str, name: str) -> list[Setting]:
         """One, or none if the model has no such setting."""

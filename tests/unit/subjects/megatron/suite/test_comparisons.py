@@ -9,7 +9,8 @@ import pytest
 
 from reftrain.checks.verdict import Verdict
 from reftrain.errors import CheckError, InputError
-from reftrain.subjects.megatron.rank.comparing import Comparing, _joined, _Part
+from reftrain.record.model import sketch_error
+from reftrain.subjects.megatron.rank.comparing import Comparing, _joined, _Part, _sketch
 from reftrain.subjects.megatron.releases.sources import Source
 from reftrain.subjects.megatron.suite.comparisons import MegatronComparisons
 from reftrain.subjects.megatron.suite.scenario import Hardware, Scenario
@@ -175,3 +176,24 @@ def test_a_pass_in_fp32_does_not_hide_that_fp8_proved_nothing(tmp_path, monkeypa
     assert {name: found for name, found in untested.items() if found} == {
         "script-tp": ["the gradients with tp in blockwise"]
     }
+
+
+def test_recomputing_the_experts_activation_is_tried_with_gather(tmp_path):
+    (script := tmp_path / "job.sh").write_text(
+        " ".join([*LARGE.split(), "--num-experts 8 --moe-grouped-gemm --recompute-modules moe_act"])
+    )
+    comparisons = comparisons_of(script)
+    whole, in_its_recipe, *_ = comparisons.variants("script")
+    jobs = map(comparisons.job_of, (whole.plain, whole, in_its_recipe.plain, in_its_recipe))
+    assert [job.flags.has("moe-grouped-gemm") for job in jobs] == [False, True, True, True]
+
+
+def test_the_error_of_a_gradient_of_low_rank_is_estimated_closely():
+    random = np.random.default_rng(5)
+    errors = []
+    for _ in range(300):
+        gradient = np.outer(*random.standard_normal((2, 64)))
+        noise = random.standard_normal(gradient.shape)
+        found = gradient + 0.1 * noise * np.linalg.norm(gradient) / np.linalg.norm(noise)
+        errors.append(sketch_error(_sketch(found), _sketch(gradient)))
+    assert 0.06 < min(errors) < max(errors) < 0.16
