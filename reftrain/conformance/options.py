@@ -53,6 +53,12 @@ def report_folder(config: pytest.Config) -> Path | None:
 
 def refuse_bad_options(config: pytest.Config) -> None:
     """Whatever can be refused is refused before any run."""
+    baselines, report = config.getoption("reftrain_baselines"), report_folder(config)
+    if baselines and not baselines.is_dir():
+        raise InputError(f"--{PREFIX}baselines: {baselines} is not a folder")
+    if report:
+        make_folder(report, f"--{PREFIX}report")
+
     settings = settings_of(config)
     refuse_where_megatron_cannot_run(settings.megatron, settings.against)
     if settings.megatron:
@@ -67,9 +73,3 @@ def refuse_bad_options(config: pytest.Config) -> None:
         scenario_of(settings, "cpu").check()
         if settings.rehearsal:
             scenario_of(settings, "gb200").check()
-
-    baselines, report = config.getoption("reftrain_baselines"), report_folder(config)
-    if baselines and not baselines.is_dir():
-        raise InputError(f"--{PREFIX}baselines: {baselines} is not a folder")
-    if report:
-        make_folder(report, f"--{PREFIX}report")

@@ -12,13 +12,9 @@ from reftrain.subjects.megatron.job.launch import layer_pattern
 
 # Each stays a multiple of MXFP8's 32 when two tensor-parallel ranks share it.
 WIDTHS = {"hidden-size": 128, "ffn-hidden-size": 256}
-WIDTHS_IF_GIVEN = {
-    "moe-ffn-hidden-size": 128,
-    "moe-shared-expert-intermediate-size": 128,
-    "moe-latent-size": 64,
-    "q-lora-rank": 64,
-}
-LATENT_ATTENTION_WIDTHS = {"kv-lora-rank": 64, "qk-head-dim": 32, "qk-pos-emb-head-dim": 32, "v-head-dim": 32}
+WIDTHS_IF_GIVEN = {"moe-ffn-hidden-size": 128, "moe-shared-expert-intermediate-size": 128}
+LATENT_ATTENTION_WIDTHS = {"qk-head-dim": 32, "qk-pos-emb-head-dim": 32, "v-head-dim": 32}
+BLOCK = 128  # the blockwise recipe's
 HEADS = 4
 EXPERTS = 8
 VOCABULARY = 255
@@ -297,12 +293,19 @@ def _has_virtual_stages(given: Flags) -> bool:
     return bool(given.get("num-virtual-stages-per-pipeline-rank", 1) > 1)
 
 
+def _gathers_blocks(given: Flags) -> bool:
+    """Sequence parallelism gathers quantized activations, which must then be whole blocks both ways."""
+    is_split = given.has("sequence-parallel") and given.parallel_size("tensor-model") > 1
+    return is_split and given.get("fp8-recipe") == "blockwise"
+
+
 def _shrink_width(edits: _Edits) -> None:
     given = edits.given
     edits.set_all(WIDTHS)
-    edits.set_all(WIDTHS_IF_GIVEN, if_given=True)
+    least = BLOCK if _gathers_blocks(given) else 64
+    edits.set_all(WIDTHS_IF_GIVEN | dict.fromkeys(("moe-latent-size", "q-lora-rank"), least), if_given=True)
     if given.has("multi-latent-attention"):
-        edits.set_all(LATENT_ATTENTION_WIDTHS)
+        edits.set_all({"kv-lora-rank": least, **LATENT_ATTENTION_WIDTHS})
     edits.set("num-attention-heads", HEADS)
     heads, groups = given.need("num-attention-heads"), given.get("num-query-groups")
     if given.has("kv-channels"):
@@ -338,7 +341,7 @@ def _shrink_batch(edits: _Edits, layout: _Layout, ranks: int) -> int:
     """Two microbatches a step, unless the job has only one. Gives the global batch size."""
     given = edits.given
     # MXFP8 needs each rank's piece of a sequence to be a multiple of 32.
-    sequence = max(64, 32 * layout.tensor * layout.context)
+    sequence = max(64, (BLOCK if _gathers_blocks(given) else 32) * layout.tensor * layout.context)
     edits.set("seq-length", sequence)
     edits.set("max-position-embeddings", sequence)
     if given.has("window-size"):

@@ -134,7 +134,7 @@ class Comparing(Listener):
         self._places: dict[str, list[_Place]] = {}
         self._steps: list[Step] = []
         self._states: list[State] = []
-        self._has_stepped = False
+        self._has_accepted = False  # the job, by going on to a load or a step
 
     def attached(self, training: Any, missing: Sequence[PhaseName]) -> None:
         for phase in {"build", "step"} & set(missing):
@@ -176,7 +176,7 @@ class Comparing(Listener):
         return torch.from_numpy(values)
 
     def phase_started(self, phase: PhaseName) -> None:
-        self._has_stepped |= phase == "step"
+        self._has_accepted = True
         if phase == "save" and not any(state.event == "save" for state in self._states):
             self._note("save", self._adapter.state())
 
@@ -263,6 +263,6 @@ class Comparing(Listener):
         is_stated = isinstance(error, AssertionError) or (innermost.line or "").startswith("raise")
         is_explained = bool(str(error)) or innermost.name == "validate_args"
         is_deliberate = isinstance(error, _REFUSALS) and is_stated and is_explained
-        if _NO_KERNEL in str(error) or ((is_deliberate or isinstance(error, SystemExit)) and not self._has_stepped):
+        if _NO_KERNEL in str(error) or ((is_deliberate or isinstance(error, SystemExit)) and not self._has_accepted):
             raise InputError(f"Megatron refuses it: {describe(error)}") from error
         raise CheckError(f"Megatron accepts it, and then crashes: {describe(error)}") from error

@@ -4,8 +4,9 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
+from threading import Lock
 
 from reftrain.errors import InputError
 from reftrain.runner.fork_server import ForkServer
@@ -45,6 +46,8 @@ class Emulation:
         preparations: Sequence[Callable[[], object]],
     ) -> None:
         self._cache = cache_folder()
+        self._server: ForkServer | None = None
+        self._starting = Lock()  # two threads may want their first ranks at once
         self._prepare = partial(prepare_server, root, self._cache, preparations)
         self.environment = {
             **environment_with(folders, exported, self._cache),
@@ -53,17 +56,15 @@ class Emulation:
             "OMP_NUM_THREADS": "1",
         }
 
-    @cached_property
-    def _server(self) -> ForkServer:
-        return ForkServer(self._prepare, os.environ | self.environment)
-
     def starter(self, command: Command, folder: Path, logs: Path) -> Start:
+        with self._starting:
+            self._server = self._server or ForkServer(self._prepare, os.environ | self.environment)
         return partial(
             self._server.start, partial(supervised, partial(run_emulated, command, folder, self._cache), logs)
         )
 
     def close(self) -> None:
-        if "_server" in vars(self):
+        if self._server:
             self._server.close()
 
 

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from threading import Thread
 
 from reftrain.checks.cases import Case
 from reftrain.checks.equality import loads_what_was_saved
@@ -40,6 +40,7 @@ _NEEDLESS = "deterministic-mode"
 _NO_OWN_SCHEDULE = without("train-samples", "lr-decay-samples", "lr-warmup-samples", "lr-warmup-fraction")
 _NO_DROPOUT = ("--hidden-dropout", "0", "--attention-dropout", "0")
 _PADDED = """--use-distributed-optimizer --overlap-grad-reduce --ddp-pad-buckets-for-high-nccl-busbw"""
+_TOPICS = {"gradients": "other layouts", "resume": "a resume's random states", "checkpoint": "a load in another layout"}
 
 
 def _checks_of_checkpoints(models: Sequence[str]) -> list[Check]:
@@ -73,7 +74,7 @@ class MegatronComparisons(Comparisons):
         self._ranks, self._is_built_in, self._recipe = ranks, scenario.is_built_in, str(scenario.job.recipe)
         self._gathers, self._emulated = not scenario.job.why_no_gather, scenario.hardware.emulated
         small = replace(scenario, hardware=replace(scenario.hardware, emulated=True))
-        scenarios = {"script": small}
+        scenarios = {"script": replace(small, custom=(*small.custom, "--fp8-recipe", self._recipe))}
         if self._is_built_in:
             scenarios = {
                 name: replace(small, script=script, custom=("--global-batch-size", "4", "--ranks", "2"))
@@ -135,8 +136,10 @@ class MegatronComparisons(Comparisons):
 
     def untested(self, check: Check) -> list[str]:
         """A script's setting is tried in several precisions, and a pass in one says nothing of another."""
-        if self._is_built_in or self._obstacle or check.name != "gradients":
+        if self._is_built_in or check.name == "against":
             return []
+        if self._obstacle or check.name != "gradients":
+            return [_TOPICS[check.name]] if self.judge(check).outcome == "skipped" else []
         skipped = (variant for variant, verdict in self.findings_on(check).items() if verdict.outcome == "skipped")
         return [f"the gradients with {variant} in {self.precision_of(variant)}" for variant in skipped]
 
@@ -181,10 +184,16 @@ class MegatronComparisons(Comparisons):
     def compare(self, variant: Variant) -> Verdict:
         """The plainest form has one rank, so it is run beside the variant, once some run has shown that any can."""
         if self._emulated and variant.settings and self.runs.any_has_ended_well():
-            with ThreadPoolExecutor(1) as beside, suppress(RunError):  # a failure is remembered
-                beside.submit(self.__getitem__, variant.plain)
-                self[variant]
+            # A daemon, so that Ctrl-C does not wait for it. Its ranks end with their server.
+            beside = Thread(target=self._try, args=[variant.plain], daemon=True)
+            beside.start()
+            self._try(variant)
+            beside.join()
         return super().compare(variant)
+
+    def _try(self, variant: Variant) -> None:
+        with suppress(RunError):  # which is remembered for whoever asks next
+            self[variant]
 
     def make(self, variant: Variant, record: Path) -> None:
         self._run(self.job_of(variant), record, last_step=2)
@@ -233,18 +242,27 @@ class MegatronComparisons(Comparisons):
             "--use-distributed-optimizer",
             *release_of(self._scenarios[model].megatron.version).portable_checkpoints,
         ]
-        checkpoints = str(self.runs.root / f"{model}-saver/checkpoints")
+        return self._save_and_load(check, Variant(model, tuple(saving), "fp32", tuple(shared)), tuple(loading))
 
-        def run(name: str, tried: Sequence[Setting], last_step: int, *flags: str) -> Record:
-            job = self.job_of(Variant(model, tuple(tried), "fp32", tuple(shared))).with_flags(flags)
-            return self.runs.once(f"{model}-{name}", lambda record: self._run(job, record, last_step))
+    def _save_and_load(self, check: Check, saved: Variant, loading: tuple[Setting, ...]) -> Verdict:
+        prefix = saved.model if saved.precision == "fp32" else f"{saved.model}-{saved.precision}"
+        checkpoints = str(self.runs.root / f"{prefix}-saver/checkpoints")
 
-        saver = run("saver", saving, 3, "--save", checkpoints, "--save-interval", "2")
+        def run(name: str, variant: Variant, last_step: int, *flags: str) -> Record:
+            job = self.job_of(variant).with_flags(flags)
+            return self.runs.once(f"{prefix}-{name}", lambda record: self._run(job, record, last_step))
+
+        try:
+            saver = run("saver", saved, 3, "--save", checkpoints, "--save-interval", "2")
+        except RunError as error:
+            if saved.precision == "fp32" and isinstance(error.__cause__, InputError):  # some kernels have no fp32 form
+                return self._save_and_load(check, replace(saved, precision="bf16"), loading)
+            raise
         if check.name == "resume":
             try:
-                resumed = run("resumed", saving, 3, "--load", checkpoints)
+                resumed = run("resumed", saved, 3, "--load", checkpoints)
             except RunError as error:  # a job has no right to refuse its own checkpoint
                 verdict = verdict_on(error)
                 return replace(verdict, outcome="failed") if verdict.outcome == "skipped" else verdict
             return check.rule(saver, resumed, tolerance=TOLERANCES["fp32"])
-        return check.rule(saver, run("loader", loading, 2, "--load", checkpoints))
+        return check.rule(saver, run("loader", replace(saved, settings=loading), 2, "--load", checkpoints))

@@ -45,9 +45,11 @@ class Ranks:
         *,
         emulated_gpu: str | None,
     ) -> None:
-        self._emulated_gpu, emulated = emulated_gpu, emulated_gpu is not None
+        emulated = emulated_gpu is not None
         self._root, self._folders, self._settings, self._emulated = root, folders, settings, emulated
         self._exported = {**exported, "CUDA_DEVICE_MAX_CONNECTIONS": "1"} if emulated else exported
+        preparation = InRank("reftrain.subjects.megatron.rank.probing:prepare_emulation", (emulated_gpu,))
+        self._emulation = Emulation(root, folders, self._exported, [preparation]) if emulated else None
         self._hints, self._launcher = hints, split_words(settings.launcher or "", "launcher")
         # A launcher without {ranks} starts the same number every time.
         self.can_vary = not settings.launcher or "{ranks}" in settings.launcher
@@ -73,14 +75,9 @@ class Ranks:
     def corpus(self) -> Path:
         return self._shared / "corpus"
 
-    @cached_property
-    def _emulation(self) -> Emulation:
-        preparation = InRank("reftrain.subjects.megatron.rank.probing:prepare_emulation", (self._emulated_gpu,))
-        return Emulation(self._root, self._folders, self._exported, [preparation])
-
     def _starter(self, command: Command, ranks: int, folder: Path, logs: Path) -> tuple[Start, dict[str, str]]:
         """How to start a process, and what to add to its environment."""
-        if self._emulated:
+        if self._emulation:
             return self._emulation.starter(command, folder, logs), self._emulation.environment
         launcher = [word.replace("{ranks}", str(ranks)) for word in self._launcher]
         # A launcher's ranks may be on machines that do not see the user's cache.

@@ -32,7 +32,7 @@ _ALWAYS = f"""--use-distributed-optimizer --exit-interval {STEPS} --eval-interva
 _LONGEST = {"samples": 100_000, "iters": 100}
 # The control's first weights are one rounding of bf16 larger, which sets off FP8's noise and changes little else.
 _CONTROL_FACTOR = 1 + 2**-8
-_FP8_FLAGS = ("fp8-format", "fp8-recipe", "moe-router-padding-for-fp8")
+_FP8_FLAGS = ("fp8-format", "fp8-recipe", "moe-router-padding-for-fp8", "fp8-output-proj", "cross-entropy-mxfp8-grad")
 _TRUST = "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE"
 _NAMES_A_CHECKPOINT = re.compile(r"(.*-)?(load|checkpoint|ckpt)(-dir|-path)?")
 _IN_A_CHECKPOINT = ("latest_checkpointed_iteration.txt", ".metadata")

@@ -9,7 +9,8 @@ import pytest
 
 from reftrain.checks.verdict import Verdict
 from reftrain.errors import CheckError, InputError
-from reftrain.record.model import sketch_error
+from reftrain.record.model import Record, State, sketch_error
+from reftrain.record.stored import write_record
 from reftrain.subjects.megatron.rank.comparing import Comparing, _joined, _Part, _sketch
 from reftrain.subjects.megatron.releases.sources import Source
 from reftrain.subjects.megatron.suite.comparisons import MegatronComparisons
@@ -24,9 +25,9 @@ LARGE = """torchrun --nproc_per_node 8 --nnodes 8 pretrain_gpt.py --num-layers 3
     --no-rope-fusion --a-forks-flag 3"""
 
 
-def comparisons_of(script=None, emulated=True):
+def comparisons_of(script=None, emulated=True, root=Path()):
     scenario = Scenario(MEGATRON, script, (), Hardware(emulated=emulated, capability=9))
-    return MegatronComparisons(Path(), scenario, None, thorough=False, against=False)
+    return MegatronComparisons(root, scenario, None, thorough=False, against=False)
 
 
 def test_the_default_run_tries_each_setting_on_four_ranks_at_most():
@@ -92,16 +93,6 @@ def jobs_of(tmp_path, flags):
     comparisons = comparisons_of(script)
     whole, in_its_recipe, *_ = comparisons.variants("script")
     return map(comparisons.job_of, (whole.plain, whole, in_its_recipe))
-
-
-def test_a_schedule_in_samples_gives_way_to_the_two_steps(tmp_path):
-    (script := tmp_path / "job.sh").write_text(
-        " ".join(LARGE.split()).replace("--train-iters", "--lr-warmup-samples 4 --train-samples")
-    )
-    comparisons = comparisons_of(script)
-    words = comparisons.job_of(comparisons.variants("script")[0]).words
-    assert "--train-iters" in words
-    assert not [word for word in words if word.endswith("-samples")]
 
 
 def test_the_plainest_hybrid_has_one_stage(tmp_path):
@@ -172,7 +163,7 @@ def test_a_pass_in_fp32_does_not_hide_that_fp8_proved_nothing(tmp_path, monkeypa
         return Verdict("skipped" if is_noisy else "passed", ["why"])
 
     monkeypatch.setattr(comparisons, "compare", compare)
-    untested = {check.cases[0]: comparisons.untested(check) for check in comparisons.checks}
+    untested = {check.cases[0]: comparisons.untested(check) for check in comparisons.checks[:-2]}
     assert {name: found for name, found in untested.items() if found} == {
         "script-tp": ["the gradients with tp in blockwise"]
     }
@@ -197,3 +188,35 @@ def test_the_error_of_a_gradient_of_low_rank_is_estimated_closely():
         found = gradient + 0.1 * noise * np.linalg.norm(gradient) / np.linalg.norm(noise)
         errors.append(sketch_error(_sketch(found), _sketch(gradient)))
     assert 0.06 < min(errors) < max(errors) < 0.16
+
+
+def test_blockwise_sequence_parallelism_gets_whole_blocks_also_where_the_hardware_chose_the_recipe(tmp_path):
+    without_fp8 = " ".join(LARGE.split()).replace("--fp8-format e4m3 --fp8-recipe blockwise", "")
+    (script := tmp_path / "job.sh").write_text(f"{without_fp8} --multi-latent-attention --q-lora-rank 1536")
+    comparisons = comparisons_of(script, emulated=False)
+    flags = comparisons.job_of(comparisons.variants("script")[-1]).flags
+    assert [flags.get(name) for name in ("seq-length", "q-lora-rank", "kv-lora-rank")] == [256, 128, 128]
+
+
+def test_an_assertion_in_a_load_is_no_refusal(tmp_path):
+    (file := tmp_path / "fork.py").write_text("assert False, 'shapes differ'")
+    with pytest.raises(AssertionError) as caught:
+        runpy.run_path(str(file))
+    (listener := Comparing(tmp_path, 2)).phase_started("load")
+    with pytest.raises(CheckError):
+        listener.handles(caught.value)
+
+
+@pytest.mark.parametrize(("refused", "untested"), [([False], []), ([False, True], ["a load in another layout"])])
+def test_checkpoints_are_tried_in_bf16_where_fp32_is_refused(tmp_path, monkeypatch, refused, untested):
+    (script := tmp_path / "job.sh").write_text(" ".join(LARGE.split()))
+    comparisons = comparisons_of(script, root=tmp_path)
+
+    def run(job, record, last_step):
+        if job.flags.has("bf16") in refused:
+            raise InputError("only bf16")
+        write_record(Record({}, {}, 0, "", [], [], [State("save", {"iteration": 2}, {}, "")], []), record)
+
+    monkeypatch.setattr(comparisons, "_run", run)
+    assert comparisons.untested(comparisons.checks[-1]) == untested
+    assert (tmp_path / "script-bf16-loader/record.json").exists() != bool(untested)
