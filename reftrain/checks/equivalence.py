@@ -3,24 +3,37 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from reftrain.checks.variants import Precision
 from reftrain.checks.verdict import Verdict, failed_if, off_by, rule
 from reftrain.record.model import Record, State, relative, relative_error
 
 # Relative errors. docs/equivalent.md has the noise that was measured under each.
-TOLERANCES: dict[Precision, float] = {"fp32": 3e-5, "recipe": 3e-5, "bf16": 0.15, "fp8": 0.5}
+TOLERANCES: dict[Precision, float] = {"fp32": 3e-5, "recipe": 3e-5, "bf16": 0.15, "fp8": 0.3}
 BF16_ROUNDING = 2**-6  # of one value, times four for the estimate
 # The loss and the norm are sums, in which rounding cancels. With clipping, only the norm shows a common factor.
 _SHARE_OF_SUMS = 0.1
+_TIMES_THE_CONTROL = 2.5  # two runs each round, and both errors are estimates
+_NO_ROUNDING = 0.9  # a gradient of zero is off by 1
 # Some gradients, such as that of a bias on the keys, are zero but for rounding.
 _FLOOR = 1e-3  # of the largest tensor of the kind
 # These runs have no momentum, so Adam's first moment is the clipped gradient.
 _KINDS = {"exp_avg.": "the gradient of ", "master.": "the updated weight "}
-_SUMS = ("the loss is", "the gradient norm is")
+_LOSS, _NORM, _COPIES = "loss", "gradient norm", "copies"
 _SQUARES = "exp_avg_sq."  # which say nothing new
 
-Difference = tuple[float, str]
+
+class Difference(NamedTuple):
+    of: str  # a tensor's name, or one of the three above
+    error: float
+    text: str
+
+    def is_beyond(self, tolerance: float) -> bool:
+        """Copies are made from the same bytes, so no precision gives them more room."""
+        sharp = min(tolerance, TOLERANCES["fp32"])
+        for_sums = max(sharp, _SHARE_OF_SUMS * tolerance)
+        return self.error > {_LOSS: for_sums, _NORM: for_sums, _COPIES: sharp}.get(self.of, tolerance)
 
 
 def _title(name: str) -> str:
@@ -43,9 +56,9 @@ def _tensor_errors(expected: State, found: State) -> dict[str, float]:
 
 def _tensor_differences(expected: State, found: State) -> Iterator[Difference]:
     for name in sorted(expected.sketches.keys() ^ found.sketches.keys()):
-        yield math.inf, f"only one of the runs has {_title(name)}"
+        yield Difference(name, math.inf, f"only one of the runs has {_title(name)}")
     for name, error in _tensor_errors(expected, found).items():
-        yield error, f"{_title(name)} differs {off_by(error)}"
+        yield Difference(name, error, f"{_title(name)} differs {off_by(error)}")
 
 
 def differences(plain: Record, run: Record) -> list[Difference]:
@@ -53,14 +66,16 @@ def differences(plain: Record, run: Record) -> list[Difference]:
     expected, found = plain.steps[-1], run.steps[-1]
     sized: list[Difference] = []
     for title, ours, theirs in (
-        ("loss", found.lm_loss, expected.lm_loss),
-        ("gradient norm", found.grad_norm, expected.grad_norm),
+        (_LOSS, found.lm_loss, expected.lm_loss),
+        (_NORM, found.grad_norm, expected.grad_norm),
     ):
         error = relative_error(ours, theirs)
-        sized.append((error, f"the {title} is {ours:.7g}, not {theirs:.7g} (off by {error:.1e})"))
+        sized.append(Difference(title, error, f"the {title} is {ours:.7g}, not {theirs:.7g} (off by {error:.1e})"))
     sized += _tensor_differences(plain.states[-1], run.states[-1])
     copies = [
-        (error, f"the copies of {_title(name)} differ by {error:.1e} of its norm, at step {state.iteration}")
+        Difference(
+            _COPIES, error, f"the copies of {_title(name)} differ by {error:.1e} of its norm, at step {state.iteration}"
+        )
         for state in run.states
         for name, error in state.unequal_copies.items()
         if not name.startswith(_SQUARES)
@@ -75,7 +90,15 @@ def differing_gradients(plain: Record, run: Record, tolerance: float) -> set[str
 
 def _largest_first(found: list[Difference]) -> list[Difference]:
     """A NaN is the largest of all."""
-    return sorted(((math.inf if math.isnan(error) else error, text) for error, text in found), key=lambda one: -one[0])
+    sized = (one._replace(error=math.inf) if math.isnan(one.error) else one for one in found)
+    return sorted(sized, key=lambda one: -one.error)
+
+
+def is_rounding(fine: Record, plain: Record, run: Record, tolerance: float) -> bool:
+    """Rounding grows with a model's depth. `fine`, the plainest form in a finer precision, shows it for each tensor."""
+    noise = {one.of: one.error for one in differences(fine, plain) if one.of != _COPIES}
+    too_large = (one for one in differences(plain, run) if one.is_beyond(tolerance))
+    return all(one.error <= min(_TIMES_THE_CONTROL * noise.get(one.of, 0), _NO_ROUNDING) for one in too_large)
 
 
 @rule(
@@ -89,9 +112,8 @@ def is_equivalent(plain: Record, run: Record, tolerance: float) -> Verdict:
     if not any(name.startswith("exp_avg.") and any(sketch) for name, sketch in plain.states[-1].sketches.items()):
         return Verdict("no verdict", ["no gradient reached Adam in the plainest form"])
     found = differences(plain, run)
-    largest = max(error for error, _ in found)
-    for_sums = max(min(tolerance, TOLERANCES["fp32"]), _SHARE_OF_SUMS * tolerance)
-    problems = [text for error, text in found if error > (for_sums if text.startswith(_SUMS) else tolerance)]
+    largest = max(one.error for one in found)
+    problems = [one.text for one in found if one.is_beyond(tolerance)]
     if not problems:
         return Verdict("passed", [f"the largest error is {largest:.1e}, and {tolerance:g} is allowed"], size=largest)
     return failed_if(problems, size=largest)

@@ -4,6 +4,7 @@ import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -13,6 +14,7 @@ from reftrain.checks.equivalence import (
     TOLERANCES,
     differing_gradients,
     is_equivalent,
+    is_rounding,
     same_numbers,
 )
 from reftrain.checks.plan import Check
@@ -26,7 +28,6 @@ from reftrain.runner.runs import Runs
 # With a larger epsilon, the update does not turn the rounding of a tiny gradient into a whole step.
 TWO_STEPS = """--train-iters 10 --exit-interval 2 --lr 1e-3 --min-lr 0 --lr-decay-style constant --lr-decay-iters 10
     --lr-warmup-iters 1 --lr-warmup-init 0 --adam-beta1 0 --adam-beta2 0 --adam-eps 1e-5 --eval-iters 0""".split()  # noqa: SIM905
-_NO_ROUNDING = 0.9  # a gradient of zero is off by 1
 _WORST_FIRST = ("failed", "no verdict", "passed", "skipped")
 
 
@@ -146,41 +147,54 @@ class Comparisons(ABC):
             verdict = is_equivalent(self[variant.plain], self[variant], tolerance=TOLERANCES[variant.precision])
         except RunError as error:
             verdict = verdict_on(error)
-        if verdict.outcome == "failed" and verdict.size and variant.settings and variant.uses_all_experts:
-            verdict = self._unless_it_is_rounding(variant, verdict)
+        if verdict.outcome == "failed" and verdict.size and variant.settings:
+            verdict = self._unless_it_is_rounding(variant, self[variant], verdict)
         about = f"with {variant if verdict.passed else variant.in_full()}, in {self.precision_of(variant)}"
         return replace(verdict, details=[f"{about}: {verdict.details[0]}", *verdict.details[1:]])
 
-    def _unless_it_is_rounding(self, variant: Variant, failure: Verdict) -> Verdict:
-        """Rounding grows with a model's depth. The plainest form shows by how much, against a finer precision."""
-        fine = replace(variant.plain, precision="bf16" if variant.precision == "fp8" else "fp32")
-        try:
-            control = is_equivalent(self[fine], self[variant.plain], tolerance=TOLERANCES[variant.precision])
-        except RunError:
+    def _unless_it_is_rounding(self, variant: Variant, run: Record, failure: Verdict) -> Verdict:
+        if not variant.uses_all_experts:  # which is so in the sharp precisions
             return failure
-        noise, error = control.size or 0, failure.size or math.inf
-        if TOLERANCES[variant.precision] < error <= min(2 * noise, _NO_ROUNDING):
-            why = f"rounding alone moves the plainest form by {noise:.1e}, so an error of {error:.1e} proves nothing"
-            return Verdict("skipped", [why], size=error)
+        fine = replace(variant.plain, precision="bf16" if variant.precision == "fp8" else "fp32")
+        with suppress(RunError):
+            if is_rounding(self[fine], self[variant.plain], run, TOLERANCES[variant.precision]):
+                why = (
+                    f"rounding alone moves the plainest form so far that an error of {failure.size:.1e} proves nothing"
+                )
+                return Verdict("skipped", [why], size=failure.size)
         return failure
 
     def against(self, other: "Comparisons", model: str) -> Verdict:
         """Two trainers' plainest forms. They may round differently, which FP8 makes much of."""
-        verdicts = []
-        for variant in (Variant(model, (), "fp32"), Variant(model, (), "fp8", uses_all_experts=True)):
-            try:
-                theirs = other[variant]
-            except RunError as error:
-                verdicts.append(Verdict("skipped", [f"the other has no such run: {error}"]))
-                continue
-            try:
-                verdict = same_numbers(theirs, self[variant], tolerance=TOLERANCES[variant.precision])
-            except RunError as error:
-                verdict = Verdict("no verdict", [str(error)])
-            verdicts.append(
-                replace(verdict, details=[f"in {self.precision_of(variant)}: {detail}" for detail in verdict.details])
-            )
-        return replace(_worst(verdicts), claim=same_numbers.claim)
+        finest = self._same_as(other, Variant(model, (), "fp32"))
+        if finest.outcome == "skipped":
+            finest = self._same_as(other, Variant(model, (), "bf16", uses_all_experts=True))
+        in_fp8 = self._same_as(other, Variant(model, (), "fp8", uses_all_experts=True))
+        # A pass in FP8 is too loose to stand alone.
+        return replace(finest if in_fp8.passed else _worst([finest, in_fp8]), claim=same_numbers.claim)
+
+    def _same_as(self, other: "Comparisons", variant: Variant) -> Verdict:
+        try:
+            theirs = other[variant]
+        except RunError as error:
+            return Verdict("skipped", [f"the other has no such run: {error}"])
+        try:
+            verdict = same_numbers(theirs, self[variant], tolerance=TOLERANCES[variant.precision])
+        except RunError as error:
+            verdict = verdict_on(error)
+        if verdict.outcome == "skipped":
+            verdict = replace(verdict, outcome="no verdict")
+        elif verdict.outcome == "failed" and verdict.size:
+            verdict = other._unless_it_is_rounding(variant, self[variant], verdict)
+        return replace(verdict, details=[f"in {self.precision_of(variant)}: {detail}" for detail in verdict.details])
+
+    def beside(self, other: "Comparisons", check: Check) -> list[tuple[Verdict, Verdict]]:
+        """What did not pass, each with the other trainer's verdict on the same variant."""
+        open_ones = {variant: found for variant, found in self.findings_on(check).items() if not found.passed}
+        return [
+            (replace(found, claim=check.rule.claim), other.second_opinion(variant, other.compare(variant)))
+            for variant, found in open_ones.items()
+        ]
 
     def precision_of(self, variant: Variant) -> str:
         return "MXFP8 with gather" if variant.precision == "recipe" else variant.precision

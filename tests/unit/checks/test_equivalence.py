@@ -6,7 +6,7 @@ from itertools import combinations
 
 import pytest
 
-from reftrain.checks.equivalence import is_equivalent, resumes_its_randomness
+from reftrain.checks.equivalence import is_equivalent, is_rounding, resumes_its_randomness
 from reftrain.checks.variants import Setting, each_once, every_pair, variant_of
 from reftrain.config.terms import Step
 from reftrain.errors import CheckError, InputError, RunError
@@ -197,7 +197,7 @@ def test_a_common_factor_shows_in_the_norm_even_in_bf16():
 
 
 @pytest.mark.parametrize(
-    ("error", "noise", "outcome"), [(0.2, 0, "passed"), (0.6, 0.1, "failed"), (0.6, 0.4, "skipped"), (-2, 5, "failed")]
+    ("error", "noise", "outcome"), [(0.2, 0, "passed"), (0.49, 0.1, "failed"), (0.6, 0.4, "skipped"), (-2, 5, "failed")]
 )
 def test_an_error_in_fp8_proves_nothing_if_the_model_rounds_as_much(tmp_path, error, noise, outcome):
     trainer = MadeUp(
@@ -224,3 +224,33 @@ def test_a_random_state_that_a_resume_lost_is_named():
     assert resumes_its_randomness(with_state("save", "a"), with_state("load", "a"), tolerance=0).passed
     lost = resumes_its_randomness(with_state("save", "a"), with_state("load", "b"), tolerance=0)
     assert lost.details == ["rank 1's is not the one that was saved"]
+
+
+def test_one_tensors_noise_excuses_no_other_tensor_and_no_copy():
+    noisy = record(0.4)
+    assert is_rounding(noisy, record(), record(0.5), tolerance=0.3)
+    assert not is_rounding(noisy, record(), record(0.5, sketches={"master.w": [0.5] * 8}), tolerance=0.3)
+    assert not is_rounding(noisy, record(), record(0.5, norm=1.2), tolerance=0.3)
+    assert not is_rounding(noisy, record(), record(unequal_copies={"master.w": 0.01}), tolerance=0.3)
+
+
+def raising_in(wanted, error, otherwise=0.0):
+    def error_of(names, precision):
+        if precision == wanted:
+            raise error("the cause")
+        return otherwise
+
+    return error_of
+
+
+@pytest.mark.parametrize(
+    ("base", "fork", "outcome"),
+    [
+        (raising_in("fp32", InputError), raising_in("fp32", InputError), "passed"),
+        (raising_in("fp32", InputError), raising_in("fp32", InputError, otherwise=0.2), "failed"),
+        (lambda *_: 0.0, raising_in("fp8", CheckError), "failed"),
+        (lambda *_: 0.0, raising_in("fp8", InputError), "no verdict"),
+    ],
+)
+def test_a_fork_must_give_its_bases_numbers_in_the_finest_precision_that_the_base_has(tmp_path, base, fork, outcome):
+    assert MadeUp(tmp_path / "fork", fork).against(MadeUp(tmp_path / "base", base), "model").outcome == outcome

@@ -111,7 +111,7 @@ def _sketch(whole: NDArray[np.float32]) -> list[float]:
     """
     places = np.random.default_rng(0).permutation(whole.size)
     signs = np.random.default_rng(1).choice([-1.0, 1.0], whole.size)
-    return np.bincount(places % _SUMS, signs * whole.ravel(), _SUMS).tolist()
+    return [float(total) for total in np.bincount(places % _SUMS, signs * whole.ravel(), _SUMS)]
 
 
 def _random_states() -> dict[str, object]:
