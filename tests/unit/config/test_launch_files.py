@@ -71,6 +71,39 @@ def test_yaml_values(saved, line, words):
     assert read_launch(saved(f"MODEL_ARGS:\n  {line}\n"), {"V": "v"}).flags[1:] == words
 
 
+def test_a_recipe_has_flags_with_underscores_and_does_not_say_its_ranks(saved):
+    launch = read_launch(saved((DATA / "cases/recipe-args.yaml").read_text()), {})
+    flags = " ".join(launch.flags)
+    assert flags.startswith("--num-layers 4 --hidden-size 1024 ")
+    assert " --disable-bias-linear --num-experts 8 --expert-model-parallel-size 8 " in flags
+    assert " --recompute-modules moe_act layernorm " in flags
+    assert (launch.ranks(), launch.exported) == (None, {"CUDA_DEVICE_MAX_CONNECTIONS": "1"})
+
+
+@pytest.mark.parametrize(
+    ("name", "flag"), [("add_bias_linear", "disable_bias_linear"), ("rope_fusion", "no_rope_fusion")]
+)
+def test_a_recipe_cannot_turn_a_default_off_by_false(saved, name, flag):
+    with pytest.raises(InputError, match=f"line 2: {name} is on by default: write `{flag}: true`"):
+        read_launch(saved(f"ARGS:\n  {name}: false\n"), {})
+
+
+@pytest.mark.parametrize(
+    ("name", "framework"), [("recipe-overrides", "Primus"), ("bridge-run-config", "Megatron-Bridge")]
+)
+def test_another_frameworks_yaml_is_named(refusal, name, framework):
+    message = refusal("explain", DATA / f"cases/{name}.yaml", "--megatron", "0.21.0")
+    assert framework in message
+    assert "under ARGS" in message
+
+
+def test_the_overrides_of_primus_can_be_listed_under_args(saved):
+    overrides = (DATA / "cases/recipe-overrides.yaml").read_text().partition("overrides:")[2].replace("SEQ:", "SEQ:-")
+    flags = " ".join(read_launch(saved(f"ARGS:{overrides}"), {}).flags)
+    assert "--seq-length 2048 " in flags
+    assert "--bf16 --mock-data --tokenizer-type" in flags
+
+
 def test_an_unset_variable_does_not_turn_a_switch_on(saved):
     path = saved(YAML.replace("  --seq-length", "  --deterministic-mode: ${EXACT}\n  --seq-length"))
     with pytest.raises(InputError, match=r"--deterministic-mode cannot be known.*\$EXACT on line 19"):

@@ -28,7 +28,7 @@ _LONGEST_HEADING = 200
 _MOST_RANKS = 2**18
 _LONGEST_PATTERN = 4096
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm")
-_YAML_SECTION = re.compile(r"^MODEL_ARGS *:", re.MULTILINE)
+_YAML_SECTION = re.compile(r"^(MODEL_)?ARGS *:", re.MULTILINE)
 _ITERATION_LINE = re.compile(r"\biteration +\d+/ *\d+ \| consumed samples")
 
 
