@@ -19,6 +19,7 @@ from reftrain.subjects.megatron.fit.traces import Outcome, Trace
 from reftrain.subjects.megatron.job.launch import launch_from_arguments
 from reftrain.subjects.megatron.releases.sources import (
     Source,
+    linear_attention_path,
     megatron_source,
     optimizers_path,
     python_path,
@@ -55,7 +56,7 @@ def run_traces(
 ) -> list[Outcome]:
     """Megatron is imported once for all of them. `engine` is a Transformer Engine other than the release's own."""
     folders = python_path(megatron, transformer_engine_source(engine, megatron, print), print, async_save=True)
-    folders += optimizers_path(optimizer, print)
+    folders += optimizers_path(optimizer, print) + linear_attention_path(megatron, print)
     with Tracing(folders, gpu, {}) as tracing, showing_progress(gpu, len(traces)) as show:
         return tracing.run(traces, show)
 
@@ -82,10 +83,10 @@ def ranks_of_test(checkout: Path, test: str, *gpus: str) -> int:
     return next(filter(None, listed), 4 if test.endswith("_1node") else 8)
 
 
-def golden_files(checkout: Path, gpu: str) -> list[Path]:
-    """Of the GPT and MoE cases in Megatron's functional tests."""
+def golden_files(checkout: Path, gpu: str, kinds: Sequence[str] = ("gpt", "moe")) -> list[Path]:
+    """Of Megatron's functional tests."""
     cases = checkout / "tests/functional_tests/test_cases"
-    return sorted(path for kind in ("gpt", "moe") for path in cases.glob(f"{kind}/*/golden_values_dev_dgx_{gpu}.json"))
+    return sorted(path for kind in kinds for path in cases.glob(f"{kind}/*/golden_values_dev_dgx_{gpu}.json"))
 
 
 def golden_bytes(file: Path, name: str) -> dict[int, int]:

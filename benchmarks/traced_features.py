@@ -32,6 +32,11 @@ HOPPER = {
     "context parallel by all-to-all": "--context-parallel-size 2 --cp-comm-type a2a",
     "flash attention": "--attention-backend flash --group-query-attention --num-query-groups 2",
     "attention sinks and windows": "--softmax-type learnable --window-size 127,0",
+    "deterministic": "--deterministic-mode",
+    "QK clipping": "--qk-clip",
+    "gated delta net": "--experimental-attention-variant gated_delta_net --linear-attention-freq 2",
+    "Mamba": f"--without num-layers {MOE} {TP} --hybrid-layer-pattern M*E- --position-embedding-type none "
+    "--spec megatron.core.models.hybrid.hybrid_layer_specs hybrid_stack_spec",
     "fused cross entropy of Transformer Engine": "--cross-entropy-loss-fusion --cross-entropy-fusion-impl te",
     "MoE by all-gather": "--num-experts 8 --expert-model-parallel-size 4",
     "MoE with fusions": f"{MOE} --moe-permute-fusion --moe-router-fusion --moe-aux-loss-coeff 0.01",

@@ -2,7 +2,7 @@
 
     python -m benchmarks.traced_goldens MEGATRON_CHECKOUT [PATTERN...]
 
-Takes every GPT and MoE training test that has `mem-max-allocated-bytes` from an H100 or a GB200. That figure is the
+Takes every GPT, MoE and hybrid training test that has `mem-max-allocated-bytes` from an H100 or a GB200. That is the
 last rank's, so the last pipeline stage is traced, from scratch. Its save counts if the test saves before its last step.
 No flag is changed, except that a tokenizer which is not in the checkout is given its size.
 """
@@ -44,7 +44,7 @@ class Golden:
 
 
 def goldens(checkout: Path, gpu: str, patterns: list[str]) -> Iterator[Golden]:
-    for file in golden_files(checkout, gpu):
+    for file in golden_files(checkout, gpu, ("gpt", "moe", "hybrid")):
         if not is_training_test(file.with_name("model_config.yaml")):
             continue
         peaks = golden_bytes(file, "mem-max-allocated-bytes")

@@ -11,8 +11,10 @@ from functools import cache, partial, wraps
 from importlib import metadata
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
+
+import torch
 
 from reftrain.emulator import enums
 from reftrain.emulator.device import MEMORY
@@ -21,6 +23,7 @@ from reftrain.emulator.kernels import (
     TRANSFORMER_ENGINE,
     attention,
     layers,
+    mamba,
     outputs_only,
 )
 from reftrain.emulator.kernels.twins import launch_triton
@@ -57,7 +60,8 @@ def _add_module(name: str, stand_ins: Mapping[str, Callable[..., Any]]) -> None:
 
     module = ModuleType(name)
     module.__spec__ = ModuleSpec(name, loader=None)
-    monkeypatch(module, **{key: _checking_signature(f"{name}.{key}", value) for key, value in stand_ins.items()})
+    for key, value in stand_ins.items():
+        setattr(module, key, value if isinstance(value, type) else _checking_signature(f"{name}.{key}", value))
     # A module that takes all of this one's names with `import *` then has the missing ones too.
     monkeypatch(module, __getattr__=missing, __all__=[*stand_ins, "__getattr__"])
     sys.modules[name] = module
@@ -96,6 +100,33 @@ class _FlashAttentionsRecord(metadata.Distribution):
         return [self] if context.name in ("flash-attn", "flash_attn") else []
 
 
+def _admit_linear_attention() -> None:
+    """flash-linear-attention's Python runs as it is. It asks Triton about the GPU, and sizes its buffers by that."""
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import Autotuner, driver
+
+    gpu = torch.cuda.get_device_properties(0)
+    sizes = {"multiprocessor_count": gpu.multi_processor_count, "max_shared_mem": (227 if gpu.major > 8 else 163) << 10}
+    driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: GPUTarget("cuda", 10 * gpu.major + gpu.minor, warp_size=32),
+            utils=SimpleNamespace(get_device_properties=lambda device: sizes),
+        )
+    )
+    initialize = Autotuner.__init__
+
+    def tolerant(
+        tuner: Any, kernel: Any, names: list[str], configs: Any, key: list[str], *rest: Any, **options: Any
+    ) -> None:
+        """Older Tritons, for which it was written, ignore a key that is no argument of the kernel."""
+        initialize(tuner, kernel, names, configs, [name for name in key if name in names], *rest, **options)
+
+    monkeypatch(Autotuner, __init__=tolerant)
+    # On Hopper it insists on a TileLang kernel, which has the outputs of its Triton kernel.
+    os.environ["FLA_TILELANG"] = "0"
+    after_import("fla.ops.common.chunk_o", partial(monkeypatch, TRITON_ABOVE_3_4_0=False))
+
+
 def _add_what_only_traces_have() -> None:
     _add_module("transformer_engine_torch", TRANSFORMER_ENGINE | outputs_only.TRANSFORMER_ENGINE)
     sys.meta_path.insert(0, _FlashAttentionsRecord())
@@ -103,6 +134,11 @@ def _add_what_only_traces_have() -> None:
         _add_module(name, attention.FLASH_INTERFACE)
         for unused in ("_flash_attn_varlen_forward", "_flash_attn_varlen_backward"):
             setattr(sys.modules[name], unused, refusing(f"{name}.{unused}"))
+    for name, stand_ins in mamba.MODULES.items():
+        _add_module(name, stand_ins)
+    for name, version in mamba.VERSIONS.items():
+        monkeypatch(sys.modules[name], __version__=version)
+    _admit_linear_attention()
 
 
 def _with_grid(kernel: Any, grid: Any) -> Callable[..., None]:

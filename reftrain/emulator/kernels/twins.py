@@ -67,17 +67,23 @@ def _is_checked(name: str, *files: str) -> bool:
 _tuned: set[Hashable] = set()
 
 
+def flush_cache(launch: Hashable) -> None:
+    """At a kernel's first launch, Triton times each configuration, and flushes the L2 cache with 256 MiB."""
+    if launch not in _tuned:
+        _tuned.add(launch)
+        Buffer((256 << 20,)).allocate(GPU)
+
+
 def _autotune(kernel: Any, arguments: dict[str, Any]) -> None:
-    """At a first launch, Triton times each configuration, and flushes the L2 cache with a buffer of 256 MiB."""
     while hasattr(kernel, "fn") and not hasattr(kernel, "configs"):
         kernel = kernel.fn
-    if len(getattr(kernel, "configs", ())) < 2:
+    if not hasattr(kernel, "configs"):
+        return
+    kernel.best_config = kernel.configs[0]  # some callers read it
+    if len(kernel.configs) == 1:
         return
     dtypes = (value.dtype for value in arguments.values() if hasattr(value, "dtype"))
-    key = (id(kernel), *map(arguments.get, kernel.keys), *dtypes)
-    if key not in _tuned:
-        _tuned.add(key)
-        Buffer((256 << 20,)).allocate(GPU)
+    flush_cache((id(kernel), *map(arguments.get, kernel.keys), *dtypes))
 
 
 def launch_triton(kernel: Any, grid: Any, launcher: str | None, /, *args: Any, **kwargs: Any) -> None:

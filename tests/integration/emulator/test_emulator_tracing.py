@@ -4,10 +4,12 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 SCRIPT = """
 import json, resource, torch, torch.distributed as dist
 import reftrain.emulator
-from reftrain.emulator.kernels import attention
+from reftrain.emulator.kernels import attention, mamba
 
 reftrain.emulator.install("h100", values=False)
 meter, seen = reftrain.emulator.meter(), {}
@@ -48,6 +50,16 @@ observe("cuDNN", lambda: attention._cudnn_workspace(q, k, k, deterministic=False
 observe("cuDNN, deterministic", lambda: attention._cudnn_workspace(q, k, k, deterministic=True))
 q, k = q.transpose(1, 2), k.transpose(1, 2)
 observe("flash, deterministic", lambda: attention._flash_attn_backward(q, q, k, k, deterministic=True).sum().item())
+
+packed, weight, each = (x.new_ones(shape).requires_grad_() for shape in [(1, 4096, 10304), (6144, 4), (64,)])
+operands = (packed, weight, None, each, each, each, 128)
+scan = lambda: mamba.mamba_split_conv1d_scan_combined(*operands, headdim=64, ngroups=8)
+observe("Mamba, tuning", scan)
+observe("Mamba", scan)
+output = scan()
+gradient = torch.ones_like(output)
+torch.autograd.grad(output, packed, gradient, retain_graph=True)
+observe("Mamba's backward pass", lambda: torch.autograd.grad(output, packed, gradient, retain_graph=True))
 observe("freed", lambda: square.untyped_storage().resize_(0))
 
 dist.init_process_group("nccl", rank=700, world_size=4096)
@@ -85,6 +97,10 @@ def test_a_trace_counts_as_a_gpu_would_and_refuses_a_size_that_it_cannot_know():
         "cuDNN": [(1 + 128 + 128) * MIB, 0],
         "cuDNN, deterministic": [(1 + 128 + 8192) * MIB, 0],
         "flash, deterministic": [(1 + 128 + 9 * 128) * MIB, 0],
+        # mamba_ssm's own Python, with its kernels left out, takes 164 and 422 MiB.
+        "Mamba, tuning": [(164 + 256) * MIB, 64 * MIB],
+        "Mamba": [164 * MIB, 64 * MIB],
+        "Mamba's backward pass": [pytest.approx(422 * MIB, rel=0.01), 4096 * 10304 * 2],
         "freed": [0, -4 * MIB],
         "integers": [[2**26, 2**26, 2**26, 0], [2**14, 2**14, 2**14, 0], 2**19],
     }

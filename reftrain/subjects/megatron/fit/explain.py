@@ -22,6 +22,7 @@ from reftrain.subjects.megatron.releases.known import newer_than_known
 from reftrain.subjects.megatron.releases.sources import (
     Source,
     entry_script,
+    linear_attention_path,
     megatron_source,
     optimizers_path,
     python_path,
@@ -43,6 +44,8 @@ class Question:
 
 def _folders_for(job: TracedJob, megatron: Source, engine: Source) -> list[Path]:
     folders = python_path(megatron, engine, say, async_save=job.given.has("async-save"))
+    if job.has_other_mixers:
+        folders += linear_attention_path(megatron, say)
     return folders + optimizers_path(job.given.get("optimizer", "adam"), say)
 
 

@@ -81,9 +81,19 @@ class TracedJob(Job):
         return [f"--{advice[1]}", advice[2]] if advice and self.given.has(advice[1]) else []
 
     @property
+    def _hybrid_pattern(self) -> str:
+        return "".join(self.given.get(name, "") for name in catalog.HYBRID_PATTERNS)
+
+    @property
+    def has_other_mixers(self) -> bool:
+        """Than softmax attention."""
+        return bool(self._hybrid_pattern) or self.given.has("experimental-attention-variant")
+
+    @property
     def _in_a_round(self) -> int | None:
         """The microbatches that an interleaved pipeline takes through all virtual stages before the next ones."""
         is_interleaved = any(map(self.given.has, (*_VIRTUAL, "pipeline-model-parallel-layout")))
+        is_interleaved |= self._hybrid_pattern.count("|") >= self.stages > 1
         return int(self.given.get(_GROUP, self.stages)) if is_interleaved else None
 
     def _batch(self, stage: int) -> tuple[int, int]:
@@ -129,6 +139,8 @@ def read_job(launch: Launch, arguments: Sequence[str], megatron: Source) -> Trac
         raise InputError(f"--{sharded[0]}: FSDP cannot be traced. Without its flags, the answer is for another job")
     doubts = {name: why for name, why in typed.doubts().items() if name == _SCHEDULE or not _is_ignored(name)}
     missing = doubts | {name: "it is not given" for name in _REQUIRED if not typed.has(name)}
+    if any(map(typed.has, catalog.HYBRID_PATTERNS)) and "num-layers" not in doubts:  # the pattern counts them
+        missing.pop("num-layers", None)
     hidden = next((flag.doubt for flag in group(launch.flags, catalog.KINDS) if flag.name == HIDDEN), None)
     if hidden and HIDDEN not in removed(arguments):
         missing[HIDDEN] = hidden

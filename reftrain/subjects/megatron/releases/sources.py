@@ -209,6 +209,11 @@ def optimizers_path(optimizer: str, say: Say) -> list[Path]:
     return [unpacked(wheel, say) for wheel in _OPTIMIZERS]
 
 
+def linear_attention_path(megatron: Source, say: Say) -> list[Path]:
+    """flash-linear-attention's kernels, for a trace of gated delta nets and their kin. They are Python and Triton."""
+    return [unpacked(Wheel("fla-core", pinned(megatron, "flash-linear-attention") or "0.5.1"), say)]
+
+
 def _resiliency_wheel(version: str) -> Wheel:
     """It is published only for Python 3.12 and a recent glibc, but its checkpoint writer runs as plain Python."""
     built_for = ("--python-version", "3.12", "--platform", f"manylinux_2_39_{platform.machine()}")

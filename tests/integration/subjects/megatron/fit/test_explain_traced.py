@@ -14,6 +14,7 @@ from reftrain.subjects.megatron.job.launch import launch_from_arguments, read_la
 from reftrain.subjects.megatron.rank import start
 from reftrain.subjects.megatron.releases.sources import megatron_source, python_path, transformer_engine_source
 from reftrain.subjects.scenarios import GB200
+from tests.helpers import DATA
 
 MIB = 2**20
 HIDDEN, FFN, TOKENS = 1024, 2048, 2048
@@ -174,3 +175,12 @@ def test_on_hopper_routing_microbatches_and_recomputation_move_the_bytes_that_th
     assert activations(traced["recomputed"]) < activations(traced["balanced"]) - kept / 2
     assert traced["enough"].peak_bytes == pytest.approx(traced["all"].peak_bytes, abs=1024)
     assert traced["latent"].resident["FP8 weights"] > 0
+
+
+def test_a_hybrid_of_mamba_and_a_gated_delta_net_is_traced(capsys):
+    flags = "--megatron 0.21.0 --hybrid-layer-pattern MGE --vocab-size 1024 --without squared-relu --swiglu"
+    assert main(["explain", str(DATA / "cases/hybrid-small.sh"), *flags.split()]) == 0
+    text = capsys.readouterr().out
+    # Mamba's scan keeps its output before and after the gate, each of 4,096 x 4,096 in bf16.
+    assert re.search(r"ssm/mamba_mixer\.py:\d+ from ssm/mamba_mixer\.py:\d+ +2 +64\b", text)
+    assert re.search(r"gated_delta_net/gdn\.py:\d+", text)
