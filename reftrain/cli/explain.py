@@ -5,13 +5,14 @@ import json
 import math
 import os
 from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
 
 from reftrain.config.launch_files.command import Launch
 from reftrain.emulator.gpus import GPUS
-from reftrain.errors import InputError
+from reftrain.errors import InputError, say
 from reftrain.record.explanation import Explanation
-from reftrain.report.explanation import render
+from reftrain.report.explanation import render, wrapped
 from reftrain.report.files import remove_reports, write_explanation
 from reftrain.runner.platforms import refuse_where_megatron_cannot_run
 from reftrain.subjects.megatron.estimate.explain import explain_megatron
@@ -21,7 +22,18 @@ from reftrain.subjects.megatron.releases.known import release_of
 _USAGE = """%(prog)s LAUNCH_FILE [ARGUMENT...] [options] [--ranks N] [--without FLAG] [Megatron flags]
        %(prog)s [options] --nnodes N --nproc_per_node N pretrain_gpt.py Megatron flags
        %(prog)s [options] --ranks N Megatron flags"""
-_ONLY_WITH_MEGATRON = ("transformer_engine", "gpu", "load_fix", "imbalance", "report")
+_ONLY_WITH_MEGATRON = (
+    "transformer_engine",
+    "gpu",
+    "gpu_memory",
+    "outside",
+    "load_fix",
+    "imbalance",
+    "quick",
+    "suggest",
+    "report",
+)
+_MOST_GIB = 4096  # anything more was meant as MiB
 _GIVE_MEGATRON = "That is for the reference trainer. To trace Megatron itself, give --megatron a release or a checkout."
 
 
@@ -29,6 +41,15 @@ def _factor(text: str) -> float:
     if not 1 <= float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"{text} is not a factor of 1 or more")
     return float(text)
+
+
+def _gibibytes(text: str) -> int:
+    try:
+        if 0 <= float(text) <= _MOST_GIB:
+            return round(float(text) * 2**30)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text} is not a number of GiB from 0 to {_MOST_GIB:,}")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -45,6 +66,12 @@ def _parser() -> argparse.ArgumentParser:
         "--transformer-engine", metavar="SOURCE", help="(default: the release tested with that Megatron)"
     )
     traced.add_argument("--gpu", type=str.lower, choices=GPUS, help="(default: gb200 for MXFP8 and NVFP4, else h100)")
+    traced.add_argument("--gpu-memory", type=_gibibytes, metavar="GIB", help="CUDA's total, if it is not that GPU's")
+    traced.add_argument(
+        "--outside", type=_gibibytes, metavar="GIB", help="what lies outside torch's allocator (default: a range)"
+    )
+    traced.add_argument("--quick", action="store_true", help="trace only the job as given")
+    traced.add_argument("--suggest", action="store_true", help="trace single changes that would make it fit")
     traced.add_argument("--load-fix", action="store_true", help="trace loads with reftrain.load_fix")
     traced.add_argument("--imbalance", type=_factor, metavar="F", help="a rank's experts get F times their share")
     traced.add_argument("--report", type=Path, metavar="DIR", help="also write HTML and JSON there")
@@ -61,21 +88,32 @@ def _parser() -> argparse.ArgumentParser:
 def _refuse_mixtures(options: argparse.Namespace) -> None:
     if options.megatron is not None and (options.trainer or options.replay):
         raise InputError("--megatron traces Megatron itself, so it excludes --trainer and --replay")
-    given = [f"--{name.replace('_', '-')}" for name in _ONLY_WITH_MEGATRON if getattr(options, name)]
+    values = {f"--{name.replace('_', '-')}": getattr(options, name) for name in _ONLY_WITH_MEGATRON}
+    given = [option for option, value in values.items() if value is not None and value is not False]
     if given and options.megatron is None:
         raise InputError(f"{', '.join(given)} can be used only with --megatron SOURCE")
+    if options.gpu_memory == 0:
+        raise InputError("--gpu-memory must be above 0")
     if options.replay and options.trainer not in (None, "reftrain"):
         raise InputError("--replay runs only the reference trainer")
 
 
-def _explanation(options: argparse.Namespace, launch: Launch, flags: Sequence[str]) -> Explanation:
-    """The formulas answer sooner than either trace could be imported."""
-    if options.megatron is not None:
-        from reftrain.subjects.megatron.fit.explain import Question, explain_by_tracing
+def _traced(options: argparse.Namespace, launch: Launch, flags: Sequence[str], log: Path | None) -> Explanation:
+    """The verdict is printed as soon as it is known."""
+    from reftrain.subjects.megatron.fit.explain import Question, explain_by_tracing
 
-        imbalance = options.imbalance or 1.0
-        question = Question(options.megatron, options.transformer_engine, options.gpu, options.load_fix, imbalance)
-        return explain_by_tracing(launch, flags, question)
+    def announce(headline: str) -> None:
+        if options.json:
+            say(headline)
+        else:
+            print("\n".join(wrapped(headline)), flush=True)
+
+    asked = {field.name: getattr(options, field.name) for field in fields(Question) if field.name != "log"}
+    return explain_by_tracing(launch, flags, Question(**asked, log=log), announce)
+
+
+def _untraced(options: argparse.Namespace, launch: Launch, flags: Sequence[str]) -> Explanation:
+    """The formulas answer sooner than a trace could be imported."""
     if options.trainer in (None, "reftrain"):
         from reftrain.subjects.reference.explain import explain_reference
 
@@ -95,7 +133,12 @@ def explain(arguments: Sequence[str]) -> None:
     launch, flags = launch_from_arguments(rest, os.environ)
     if options.report:
         remove_reports(options.report)
-    explanation = _explanation(options, launch, flags)
-    print(json.dumps(explanation.as_json(), indent=1) if options.json else render(explanation))
+    if options.megatron is None:
+        explanation = _untraced(options, launch, flags)
+        text = render(explanation)
+    else:
+        explanation = _traced(options, launch, flags, Path(rest[0]) if launch.is_from_a_log else None)
+        text = "\n" + render(explanation).partition("\n\n")[2]  # what follows the headline
+    print(json.dumps(explanation.as_json(), indent=1) if options.json else text)
     if options.report:
         write_explanation(explanation, options.report)

@@ -131,6 +131,24 @@ class Peaks:
         return f"after {'the save at ' if self.after_save else ''}step {step}"
 
 
+@dataclass(frozen=True)
+class OutOfMemory:
+    """What torch's error says, in bytes."""
+
+    wanted: int | None = None
+    capacity: int | None = None
+    free: int | None = None
+    allocated: int | None = None
+    reserved: int | None = None
+
+    @property
+    def outside(self) -> int | None:
+        """What torch's allocator did not hold, which includes other processes."""
+        if self.capacity is None or self.free is None or self.reserved is None:
+            return None
+        return max(self.capacity - self.free - self.reserved, 0)
+
+
 @dataclass
 class Logged:
     """None and empty mean that the files do not say."""
@@ -141,6 +159,7 @@ class Logged:
     loaded_step: int | None = None
     finished: bool | None = None
     crash: str | None = None
+    out_of_memory: OutOfMemory | None = None  # the first, which need not be the first crash
     not_finite: str | None = None  # the first sign of that outside the main loss
     load_fix: bool = False
     versions: dict[str, str] = field(default_factory=dict)  # of "megatron" and "transformer_engine"

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
 
-from reftrain.record.explanation import ACTIVATIONS, LIBRARIES, Explanation, Footprint
+from reftrain.record.explanation import ACTIVATIONS, LIBRARIES, Explanation, Footprint, Suggestion
 from reftrain.record.model import mib
 from reftrain.report.results import highest_of_each_kind, most
 from reftrain.report.text import aligned, decimals_for
@@ -48,6 +48,8 @@ def _table(explanation: Explanation, decimals: int) -> list[str]:
         for name in names:
             add(f"  {name}", [each.get(name) for each in terms])
 
+    if len(arms[0].stages) > 1:
+        rows.append(["On the fullest pipeline stage", *(f"stage {arm.stage}" for arm in arms)])
     add("At rest", [arm.resident_bytes for arm in arms])
     add_terms([arm.resident for arm in arms])
     is_traced = any(arm.stages for arm in arms)
@@ -59,6 +61,7 @@ def _table(explanation: Explanation, decimals: int) -> list[str]:
     add_terms([arm.loading or {} for arm in arms])
     add("Peak", [arm.peak_bytes for arm in arms])
     add_terms([{kind: phase.peak_bytes for kind, phase in highest_of_each_kind(arm.phases).items()} for arm in arms])
+    add("Reserved by torch's allocator", [arm.reserved_bytes for arm in arms])
     if len(arms[0].stages) > 1:
         rows.append(["Peak by pipeline stage", *[""] * len(arms)])
         add_terms(
@@ -94,8 +97,23 @@ def _lines_at_the_peak(title: str, arm: Footprint, decimals: int) -> list[str]:
     return aligned([*rows, ["  other lines", "", mib(others, decimals)]], labels=1)
 
 
-def _wrapped(text: str) -> list[str]:
-    return textwrap.wrap(text, _WIDTH, break_on_hyphens=False)
+def _outside(explanation: Explanation, decimals: int) -> list[str]:
+    parts = explanation.outside_bytes
+    rows = [["Outside torch's allocator, MiB", "At least", "At most"]]
+    rows += [[f"  {name}", *(mib(end, decimals) for end in size)] for name, size in parts.items()]
+    return aligned(rows, labels=1)
+
+
+def wrapped(text: str, indent: str = "") -> list[str]:
+    return textwrap.wrap(text, _WIDTH, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False)
+
+
+def _suggestions(suggestions: list[Suggestion]) -> Iterator[str]:
+    yield "Each of these changes was traced alone. The cheapest kind comes first, but no speed is predicted."
+    for suggestion in suggestions:
+        yield f"  {suggestion.change}"
+        for text in (suggestion.verdict, *(f"Warning: {warning}" for warning in suggestion.warnings)):
+            yield from wrapped(text, " " * 6)
 
 
 def render(explanation: Explanation) -> str:
@@ -106,15 +124,20 @@ def render(explanation: Explanation) -> str:
     sources = [f"{labels[figure]}: {how}." for figure, how in explanation.figures.items()]
     heading = [f"{explanation.trainer}, on the fullest of {explanation.ranks:,} ranks"]
     figures = [heading, _table(explanation, decimals), list(_picture(stacks, largest, decimals))]
-    verdict = [_wrapped(paragraph) for paragraph in explanation.verdict.split("\n")]
-    warnings = [_wrapped(f"Warning: {warning}") for warning in explanation.warnings]
+    verdict = [wrapped(paragraph) for paragraph in explanation.verdict.split("\n")]
+    warnings = [wrapped(f"Warning: {warning}") for warning in explanation.warnings]
     if explanation.own_arm:
         own = explanation.own_arm
-        lines = _lines_at_the_peak(explanation.title_of(own), explanation.arms[own], decimals)
-        sections = [*verdict, *warnings, *figures, lines]
-        sources = ["All figures are traced: Megatron ran without values. At rest means between steps."]
+        title = dict(zip(explanation.arms, stacks, strict=True))[own]
+        lines = _lines_at_the_peak(title, explanation.arms[own], decimals)
+        suggestions = [list(_suggestions(explanation.suggestions))] if explanation.suggestions else []
+        sections = [*verdict, *suggestions, *warnings, *figures, lines, _outside(explanation, decimals)]
+        sources = [
+            "Megatron was traced: it ran without values, and torch's allocator was replayed over its allocations.",
+            "What lies outside the allocator is predicted. At rest means between steps.",
+        ]
     else:
         sections = [*figures, *verdict]
-    sections.append(_wrapped(" ".join(sources + explanation.notes)))
+    sections.append(wrapped(" ".join(sources + explanation.notes)))
     sections += [[explanation.advice]] if explanation.advice else []
     return "\n\n".join("\n".join(lines) for lines in sections)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 
-from reftrain.record.explanation import ACTIVATIONS, Explanation, Footprint
+from reftrain.record.explanation import ACTIVATIONS, Explanation, Footprint, total
 from reftrain.record.model import Phase
 from reftrain.report.results import Figures, highest_of_each_kind
 
@@ -208,6 +208,7 @@ class Stretch:
     middle: float
     end: float
     outline: str  # an SVG path
+    reserved: str  # likewise
     is_load: bool
 
 
@@ -215,36 +216,48 @@ class Stretch:
 class Timeline:
     title: str
     peak_bytes: int
+    reserved_bytes: int | None
     stretches: list[Stretch]
 
 
 def scale_of(explanation: Explanation) -> int:
-    """The GPU's capacity is in the picture, unless that would flatten the curves."""
-    highest = max(arm.peak_bytes or 1 for arm in explanation.arms.values())
-    capacity = explanation.capacity_bytes or 0
-    return max(highest, capacity) if capacity < 3 * highest else highest
+    """The GPU's capacity is always in the picture."""
+    highest = max(
+        stage.reserved_bytes or stage.peak_bytes or 1 for arm in explanation.arms.values() for stage in arm.stages
+    )
+    return max(highest, explanation.capacity_bytes or 0)
+
+
+def outside_band(explanation: Explanation) -> list[float]:
+    """The heights of the capacity, and of what it leaves to torch's allocator at the most and at the least."""
+    capacity, scale = explanation.capacity_bytes or 0, scale_of(explanation)
+    return [height_of(max(capacity - size, 0), scale) for size in (0, *total(explanation.outside_bytes.values()))]
 
 
 def height_of(size: int, scale: int) -> float:
     return round(TIMELINE_HEIGHT * (1 - size / scale), 1)
 
 
+def _outline(sizes: list[int], start: float, width: float, scale: int) -> str:
+    steps = "".join(
+        f" V{height_of(size, scale)} H{start + width * (number + 1) / len(sizes):.1f}"
+        for number, size in enumerate(sizes)
+    )
+    return f"M{start:.1f},{TIMELINE_HEIGHT}{steps} V{TIMELINE_HEIGHT} Z"
+
+
 def _timeline(title: str, stage: Footprint, scale: int) -> Timeline:
     unit = TIMELINE_WIDTH / sum(_SHARES[phase.name] for phase in stage.phases)
     stretches, start = [], 0.0
+    reserved = iter(stage.reserved_timeline)
     for phase, sizes in zip(stage.phases, stage.timeline, strict=True):
         width = unit * _SHARES[phase.name]
-        steps = "".join(
-            f" V{height_of(size, scale)} H{start + width * (number + 1) / len(sizes):.1f}"
-            for number, size in enumerate(sizes)
-        )
         name = f"step {phase.iteration}" if phase.name == "step" else phase.name
-        outline = f"M{start:.1f},{TIMELINE_HEIGHT}{steps} V{TIMELINE_HEIGHT} Z"
-        stretches.append(
-            Stretch(name, round(start + width / 2, 1), round(start + width, 1), outline, phase.name == "load")
-        )
+        outlines = [_outline(each, start, width, scale) for each in (sizes, next(reserved, []))]
+        middle, end = round(start + width / 2, 1), round(start + width, 1)
+        stretches.append(Stretch(name, middle, end, outlines[0], outlines[1], phase.name == "load"))
         start += width
-    return Timeline(title, stage.peak_bytes or 0, stretches)
+    return Timeline(title, stage.peak_bytes or 0, stage.reserved_bytes, stretches)
 
 
 def timelines(explanation: Explanation) -> list[list[Timeline]]:

@@ -113,6 +113,7 @@ def test_an_explanations_keys(printed):
     assert set(by_formula) == keys_under("Explanations")
     # Only a trace gives a column all its keys, and making one takes long.
     stage = Footprint(0, {}, {}, read_record(RECORD).ranks[0].phases, library_bytes=0, at_peak={"gradients": 1})
+    stage = replace(stage, reserved_bytes=1)
     traced = Explanation("megatron", 1, {}, {"resume-on": replace(stage, stages=[stage])}, "", []).as_json()
     assert set(traced["arms"]["resume-on"]) == keys_under("Explanations", "Key of a column")
 

@@ -7,6 +7,7 @@ An expandable segment is one long range of addresses, whose pages are mapped whe
 
 import math
 import re
+import sys
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -426,9 +427,9 @@ def replay(history: History, budget: float = math.inf, *, as_fraction: bool = Fa
     return _replay(history, budget, as_fraction=as_fraction)
 
 
-def least_budget(history: History, *, as_fraction: bool = False) -> int:
+def least_budget(history: History, *, as_fraction: bool = False, known_to_run: int | None = None) -> int:
     """To a thousandth, by bisection. Near it, a job that runs in one budget may yet fail in a slightly larger one."""
-    high = replay(history).reserved_bytes
+    high = min(replay(history).reserved_bytes, known_to_run or sys.maxsize)
     while not replay(history, high, as_fraction=as_fraction).runs:
         high += high // 16
     low = _allocated_peak(history) - 1

@@ -1,27 +1,32 @@
-"""Decides which ranks to trace, and makes one answer of them."""
+"""Traces the job as given, and then what else it could be, and makes one answer of them."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from reftrain.config.arms import FOUR_ARMS
-from reftrain.config.flags import without
+from reftrain.config.flags import group
 from reftrain.config.launch_files.command import Launch
-from reftrain.emulator.gpus import GPUS, Properties
-from reftrain.errors import InputError, ReftrainError, RunError, say
-from reftrain.record.explanation import NO_FP8, NOT_SHARDED, Explanation, Footprint
+from reftrain.emulator.gpus import GPUS
+from reftrain.errors import say
+from reftrain.record.explanation import NO_FP8, NOT_SHARDED, Explanation, Footprint, Suggestion
+from reftrain.record.logged import Logged, OutOfMemory
 from reftrain.record.model import in_mib
-from reftrain.report.terminal import showing_progress
 from reftrain.subjects.megatron.estimate.explain import LOAD_FIX
+from reftrain.subjects.megatron.fit.asking import FIXED_LOAD, Asker, Plan, error_for, is_refusal
+from reftrain.subjects.megatron.fit.beside_the_log import on_the_log
+from reftrain.subjects.megatron.fit.imbalance import condition, imbalance_limit, most_imbalance
 from reftrain.subjects.megatron.fit.job import TracedJob, read_job
+from reftrain.subjects.megatron.fit.outside import Machine
 from reftrain.subjects.megatron.fit.runs import Tracing
-from reftrain.subjects.megatron.fit.traces import Failure, Outcome, Trace
-from reftrain.subjects.megatron.logs.tracebacks import with_engine_hint
+from reftrain.subjects.megatron.fit.suggestions import suggest
+from reftrain.subjects.megatron.fit.traces import Failure
+from reftrain.subjects.megatron.fit.verdict import JobFit, RankFit, headline
+from reftrain.subjects.megatron.logs.stdout import read_log
 from reftrain.subjects.megatron.releases.known import newer_than_known
 from reftrain.subjects.megatron.releases.sources import (
     Source,
-    entry_script,
     linear_attention_path,
     megatron_source,
     optimizers_path,
@@ -29,8 +34,8 @@ from reftrain.subjects.megatron.releases.sources import (
     transformer_engine_source,
 )
 
-_FIXED_LOAD = "load-fix"
 _FOR_BLACKWELL = ("mxfp8", "nvfp4")
+_SAME_GPU = 0.005  # drivers move CUDA's total by less
 
 
 @dataclass(frozen=True)
@@ -38,8 +43,13 @@ class Question:
     megatron: str
     transformer_engine: str | None = None
     gpu: str | None = None
+    gpu_memory: int | None = None
+    outside: int | None = None
     load_fix: bool = False
-    imbalance: float = 1.0
+    imbalance: float | None = None
+    quick: bool = False
+    suggest: bool = False
+    log: Path | None = None  # that the job was read from
 
 
 def _folders_for(job: TracedJob, megatron: Source, engine: Source) -> list[Path]:
@@ -49,128 +59,129 @@ def _folders_for(job: TracedJob, megatron: Source, engine: Source) -> list[Path]
     return folders + optimizers_path(job.given.get("optimizer", "adam"), say)
 
 
-def explain_by_tracing(launch: Launch, arguments: Sequence[str], question: Question) -> Explanation:
+def _is_like(gpu: str, capacity: int) -> bool:
+    return abs(GPUS[gpu].total_memory / capacity - 1) < _SAME_GPU
+
+
+def machine_for(job: TracedJob, question: Question, error: OutOfMemory | None) -> tuple[str, Machine]:
+    """The GPU whose kernels are traced, and the one that is judged. A log's capacity counts unless another is named."""
+    error = error or OutOfMemory()
+    name = question.gpu or ("gb200" if job.recipe in _FOR_BLACKWELL else "h100")
+    is_the_logs = error.capacity and (not question.gpu or _is_like(question.gpu, error.capacity))
+    capacity = question.gpu_memory or (error.capacity if is_the_logs else None) or GPUS[name].total_memory
+    if not question.gpu:
+        name = next((other for other in (name, *GPUS) if _is_like(other, capacity)), name)
+    gpu = replace(GPUS[name], total_memory=capacity)
+    logged_outside = error.outside if capacity == error.capacity else None
+    return name, Machine(gpu, _is_like(name, capacity), question.outside, logged_outside)
+
+
+def _as_given(asker: Asker, plan: Plan) -> tuple[Plan, JobFit]:
+    """Or with the value of a flag that Megatron's refusal names."""
+    traces = plan.select(plan.own_arms)
+    refusal = asker.run("the job as given", traces)[0].failure
+    if refusal and is_refusal(refusal) and (advice := plan.job.advised_by(refusal.message)):
+        why = f"it is traced with {shlex.join(advice)}, since Megatron refuses it as given ({refusal.message})"
+        plan = replace(plan, job=plan.job.with_flags(advice).doubted(why))
+        asker.run("the job as advised", traces := plan.select(plan.own_arms))
+    if found := asker.judge(plan, traces):
+        return plan, found
+    broken = next(trace for trace in traces if not asker.outcomes[trace].footprint)
+    failure = asker.outcomes[broken].failure or Failure("emulator", "the trace ended without an outcome")
+    raise error_for(failure, plan.job.megatron, asker.log(broken))
+
+
+def _is_as_logged(arguments: Sequence[str], question: Question, logged: Logged, machine: Machine) -> bool:
+    """Whether the question is about the log's own run, and not about a way to mend it."""
+    changes = [flag for flag in group(arguments, {}) if flag.name != "vocab-size"]
+    capacity = logged.out_of_memory and logged.out_of_memory.capacity
+    is_another_gpu = capacity != machine.gpu.total_memory if capacity else question.gpu or question.gpu_memory
+    return not (changes or is_another_gpu or (question.load_fix and not logged.load_fix))
+
+
+def explain_by_tracing(
+    launch: Launch, arguments: Sequence[str], question: Question, announce: Callable[[str], None]
+) -> Explanation:
+    """`announce` hears the answer's first paragraph as soon as that is known."""
     megatron = megatron_source(question.megatron, say)
     engine = transformer_engine_source(question.transformer_engine, megatron, say)
     newer = newer_than_known(megatron.version, engine.version)
     for warning in newer:  # at once too, since it may be why the trace breaks
         say(warning)
     job = read_job(launch, arguments, megatron)
-    gpu = question.gpu or ("gb200" if job.recipe in _FOR_BLACKWELL else "h100")
-    question = replace(question, gpu=gpu, load_fix=question.load_fix or launch.applies_load_fix)
+    logged = (question.log and question.log.is_file() and read_log(question.log).logged) or Logged()
+    gpu, machine = machine_for(job, question, logged.out_of_memory)
+    is_as_logged = _is_as_logged(arguments, question, logged, machine)
+    ran_out = bool(logged.out_of_memory) and is_as_logged
     with Tracing(_folders_for(job, megatron, engine), gpu, job.environment) as tracing:
-        job = _accepted(job, tracing, megatron, is_from_a_log=launch.is_from_a_log)
-        warnings = [*newer, *job.cautions, *job.known_bugs(megatron.version)]
-        traces, found = _trace_all(job, question, tracing)
-        refusal = found[_name(job, "scratch")][0].failure
-        advice = job.advised_by(refusal.message) if refusal and refusal.phase in ("parser", "build") else []
-        if refusal and advice:
-            warnings.append(f"This is the job with {shlex.join(advice)}. As given, it is refused: {refusal.message}")
-            job = job.with_flags(advice)
-            traces, found = _trace_all(job, question, tracing)
-    own = _name(job, "scratch")
-    for trace, outcome in zip(traces[own], found[own], strict=True):
-        if outcome.failure and not outcome.footprint:
-            raise _error_for(outcome.failure, megatron, tracing.log(trace))
-    return _answer(job, question, found, f"{megatron} with {engine}", warnings)
+        asker = Asker(tracing, machine)
+        job = asker.accepted(job, is_from_a_log=launch.is_from_a_log)
+        load_fix = question.load_fix or launch.applies_load_fix or logged.load_fix
+        plan, found = _as_given(asker, Plan(job, question.imbalance or 1.0, load_fix))
+        limit = None
+        if question.imbalance is None and found.fit == "fits" and most_imbalance(job) > 1:
+            limit = imbalance_limit(asker, plan, found)
+        paragraphs = [headline(found, plan.imbalance, condition(limit, plan), ran_out=ran_out)]
+        announce(paragraphs[0])
+        paragraphs += on_the_log(logged, found, is_as_logged=is_as_logged)
+
+        suggestions: list[Suggestion] | None = None
+        if question.suggest and (ran_out or found.deciding.fit != "fits"):
+            suggestions = suggest(asker, plan, found, lambda more: read_job(launch, [*arguments, *more], megatron))
+            paragraphs += [] if suggestions else ["None of the single changes that were traced makes it fit."]
+        elif question.suggest:
+            suggestions = []
+        if not question.quick:
+            asker.run("other arms", plan.select(list(plan.traces)))
+
+    fits = _fits_by_arm(asker, plan)
+    others, saved = _on_other_arms(asker, plan, fits, found)
+    return Explanation(
+        trainer=f"{megatron} with {engine}",
+        ranks=job.ranks,
+        figures=dict.fromkeys(("resident_bytes", "load_peak_bytes", "peak_bytes"), "traced"),
+        arms={name: _column(fits[name]) for name in FOUR_ARMS if name in fits},
+        verdict="\n".join(paragraphs + others),
+        notes=job.notes + _assumptions(asker, plan, question, gpu),
+        advice=LOAD_FIX if saved else None,
+        fit="does not fit" if ran_out else found.fit,
+        gpu=gpu,
+        capacity_bytes=machine.gpu.total_memory,
+        own_arm=plan.arm("resume" if found.deciding.is_resumed else "scratch"),
+        room_bytes=found.deciding.room,
+        outside_bytes=found.deciding.outside,
+        imbalance_limit=limit and round(limit, 2),
+        suggestions=suggestions,
+        load_fix_saves_bytes=saved,
+        warnings=[*newer, *job.cautions, *job.known_bugs(megatron.version), *_failures(asker, plan)],
+        fine_tunes=job.fine_tunes,
+    )
 
 
-def _trace_all(
-    job: TracedJob, question: Question, tracing: Tracing
-) -> tuple[dict[str, list[Trace]], dict[str, list[Outcome]]]:
-    traces = _plan(job, question)
-    in_order = [trace for stages in traces.values() for trace in stages]
-    with showing_progress("traces", len(in_order)) as show:
-        outcomes = iter(tracing.run(in_order, show))
-    return traces, {name: [next(outcomes) for _ in stages] for name, stages in traces.items()}
+def _fits_by_arm(asker: Asker, plan: Plan) -> dict[str, JobFit]:
+    """Of those whose every stage was traced."""
+    fits = {}
+    for name, traces in plan.traces.items():
+        is_whole = all(trace in asker.outcomes and asker.outcomes[trace].footprint for trace in traces)
+        if is_whole and (found := asker.judge(plan, traces)):
+            fits[name] = found
+    return fits
 
 
-def _first_look(tracing: Tracing, trace: Trace) -> tuple[Outcome, Path]:
-    with showing_progress("first look", 1) as show:
-        return tracing.run([trace], show)[0], tracing.log(trace)
+def _column(found: JobFit) -> Footprint:
+    stages = [rank.with_reserved() for rank in found.ranks]
+    return replace(max(stages, key=lambda stage: stage.peak_phase.peak_bytes), stages=stages)
 
 
-def _accepted(job: TracedJob, tracing: Tracing, megatron: Source, *, is_from_a_log: bool) -> TracedJob:
-    """Asks Megatron first, so that one error names everything that the user has to supply."""
-    parsed, log = _first_look(tracing, job.parsing())
-    lacks_a_package = parsed.failure and parsed.failure.message.startswith(("ModuleNotFoundError", "ImportError"))
-    if parsed.failure and lacks_a_package and job.entry != entry_script(megatron):
-        job = job.as_stock_model(f"{job.entry.name} does not start here ({parsed.failure.message})")
-        parsed, log = _first_look(tracing, job.parsing())
-    if parsed.failure and not job.missing:
-        if parsed.failure.phase != "build":
-            raise _error_for(parsed.failure, megatron, log)
-        raise RunError(f"{job.entry} does not start: {parsed.failure.message}\nThe log is {log}")
-    unknown = ", ".join(parsed.unrecognized)
-    names = [flag.split()[0].removeprefix("--") for flag in parsed.unrecognized]
-    job = job.without(names)
-    problems = []
-    if job.missing:
-        problems.append(job.what_to_give())
-    if unknown and is_from_a_log:
-        job = replace(job, notes=[*job.notes, f"The log's arguments that have no flag here are left out: {unknown}."])
-    elif unknown:
-        problems.append(
-            f"{megatron} does not know {unknown}. Give --megatron the release or the fork that the job runs on. "
-            f"Or, if they change no memory, leave them out with\n  {shlex.join(without(*names))}"
-        )
-    if problems and not job.missing:
-        refusal = _first_look(tracing, job.trace("Megatron's checks", 0, gathers=job.gathers, until="build"))[0].failure
-        problems += [f"Without them, it refuses the job: {refusal.message}"] if refusal else []
-    if problems:
-        raise InputError("\n".join([*problems, *job.cautions]))
-    return job
+def _peak(found: JobFit) -> int:
+    return max(rank.peak.peak_bytes for rank in found.ranks)
 
 
-def _error_for(failure: Failure, megatron: Source, log: Path) -> ReftrainError:
-    message = f"{failure.message}\nThe log is {log}"
-    if log.exists():
-        message = with_engine_hint(message, log.read_text(errors="replace"), "--transformer-engine")
-    if failure.phase == "emulator":
-        return RunError(f"cannot trace this job: {message}")
-    if failure.phase in ("parser", "build"):
-        return InputError(f"{megatron} refuses this job: {message}")
-    return RunError(f"{megatron} broke in the traced {failure.phase}: {message}")
-
-
-def _name(job: TracedJob, start: str) -> str:
-    return f"{start}-{'on' if job.gathers else 'off'}"
-
-
-def _plan(job: TracedJob, question: Question) -> dict[str, list[Trace]]:
-    """For each arm, a trace of each stage. The job's own arms come first."""
-    traces: dict[str, list[Trace]] = {}
-    arms = sorted(FOUR_ARMS.values(), key=lambda arm: (arm.resumed, arm.gathers != job.gathers))
-    for arm in arms:
-        if arm.gathers and not (job.gathers or job.can_gather):
-            continue
-        traces[str(arm)] = []
-        for stage in range(job.stages):
-            saver = traces[str(arm.from_scratch)][stage] if arm.resumed else None
-            title = f"{arm} of stage {stage}" if job.stages > 1 else str(arm)
-            trace = job.trace(title, stage, gathers=arm.gathers, saver=saver, imbalance=question.imbalance)
-            traces[str(arm)].append(replace(trace, load_fix=question.load_fix and arm.resumed))
-    if not question.load_fix:
-        traces[_FIXED_LOAD] = [
-            replace(
-                trace, title=f"{trace.title}, load fix", load_fix=True, settings=replace(trace.settings, until="load")
-            )
-            for trace in traces[_name(job, "resume")]
-        ]
-    return traces
-
-
-def _stages(outcomes: Sequence[Outcome]) -> list[Footprint]:
-    """Empty unless every stage was traced."""
-    footprints = [outcome.footprint for outcome in outcomes if outcome.footprint]
-    return footprints if len(footprints) == len(outcomes) else []
-
-
-def _failures(found: dict[str, list[Outcome]]) -> list[str]:
+def _failures(asker: Asker, plan: Plan) -> list[str]:
     arms_by_cause: dict[Failure, list[str]] = {}
-    for name, outcomes in found.items():
-        failure = next((outcome.failure for outcome in outcomes if outcome.failure), None)
-        if failure:
+    for name, traces in plan.traces.items():
+        failures = (asker.outcomes[trace].failure for trace in traces if trace in asker.outcomes)
+        if failure := next(filter(None, failures), None):
             arms_by_cause.setdefault(failure, []).append(name)
     return [
         f"The trace of {', '.join(names)} stopped in the {failure.phase}: {failure.message}."
@@ -178,114 +189,64 @@ def _failures(found: dict[str, list[Outcome]]) -> list[str]:
     ]
 
 
-def _answer(
-    job: TracedJob, question: Question, found: dict[str, list[Outcome]], trainer: str, warnings: list[str]
-) -> Explanation:
-    arms = {}
-    for name in FOUR_ARMS:
-        stages = _stages(found.get(name, []))
-        if stages:
-            arms[name] = replace(max(stages, key=peak_of), stages=stages)
-    gpu, start = GPUS[str(question.gpu)], "fine-tune" if job.fine_tunes else "resume"
-    scratch, resumed = arms[_name(job, "scratch")], arms.get(_name(job, "resume"))
-    is_load_higher = job.loads and resumed is not None and peak_of(resumed) > peak_of(scratch)
-    own_arm = _name(job, "resume" if is_load_higher else "scratch")
-    fits: bool | None = peak_of(arms[own_arm]) <= gpu.total_memory
-
-    fitting = on_fitting(arms[own_arm], gpu, start if is_load_higher else None)
-    if is_load_higher:
-        fitting += on_the_other_start(scratch, arms[own_arm], gpu, "From scratch")
-    elif resumed and not job.loads:
-        fitting += on_the_other_start(resumed, scratch, gpu, "Resumed from a checkpoint,")
-    elif not resumed and job.loads and fits:
-        fits, fitting = (
-            None,
-            f"There is no verdict on the job's {start}, which could not be traced. From scratch: {fitting}",
-        )
-    paragraphs = [fitting]
-    if "scratch-on" in arms and "scratch-off" in arms:
-        paragraphs.append(on_gather(arms, start))
+def _on_other_arms(asker: Asker, plan: Plan, fits: Mapping[str, JobFit], own: JobFit) -> tuple[list[str], int | None]:
+    """Paragraphs, and what the load fix would save."""
+    job, paragraphs, saved = plan.job, [], None
+    other = fits.get(plan.arm("scratch" if own.deciding.is_resumed else "resume"))
+    if other and (abs(_peak(other) - _peak(own)) >= _peak(own) / 100 or other.deciding.fit != own.deciding.fit):
+        start = "From scratch" if own.deciding.is_resumed else "Resumed from a checkpoint,"
+        paragraphs.append(f"{start} it peaks at {in_mib(_peak(other))} and {other.briefly()}.")
+    if "scratch-on" in fits and "scratch-off" in fits:
+        paragraphs.append(_on_gather({name: _peak(found) for name, found in fits.items()}, job.start))
     elif not (job.gathers or job.can_gather):
         paragraphs.append(NOT_SHARDED if job.recipe else NO_FP8)
-    left_out = [*dict.fromkeys(why for outcomes in found.values() for outcome in outcomes for why in outcome.left_out)]
-    saved, fixed_loads = None, _stages(found.get(_FIXED_LOAD, []))
-    if resumed and fixed_loads:
-        saved = max(0, peak_of(resumed) - with_fixed_loads(resumed, fixed_loads))
-        paragraphs.append(on_the_load_fix(resumed, fixed_loads, gpu, start, is_whole=not left_out))
+    outcomes = (asker.outcomes[trace] for trace in plan.select(list(plan.traces)) if trace in asker.outcomes)
+    left_out = [*dict.fromkeys(why for outcome in outcomes for why in outcome.left_out)]
+    if (stock := fits.get(plan.arm("resume"))) and FIXED_LOAD in fits:
+        pairs = zip(stock.ranks, fits[FIXED_LOAD].ranks, strict=True)
+        fixed = replace(stock, ranks=[_with_load(rank, load.traced) for rank, load in pairs])
+        saved = max(0, _peak(stock) - _peak(fixed))
+        paragraphs.append(_on_the_load_fix(stock, fixed, job.start, is_whole=not left_out))
     if left_out:
         paragraphs.append(f"The load fix does not know all of this Megatron: {'; '.join(left_out)}.")
-
-    return Explanation(
-        trainer=trainer,
-        ranks=job.ranks,
-        figures=dict.fromkeys(("resident_bytes", "load_peak_bytes", "peak_bytes"), "traced"),
-        arms=arms,
-        verdict="\n".join(paragraphs),
-        notes=job.notes + job.unbounded + _assumptions(job, question, found[_name(job, "scratch")][0].vocabulary),
-        advice=LOAD_FIX if saved else None,
-        fits=fits,
-        gpu=question.gpu,
-        capacity_bytes=gpu.total_memory,
-        own_arm=own_arm,
-        load_fix_saves_bytes=saved,
-        warnings=warnings + _failures(found),
-        fine_tunes=job.fine_tunes,
-    )
+    return paragraphs, saved
 
 
-def _assumptions(job: TracedJob, question: Question, vocabulary: int | None) -> list[str]:
+def _with_load(rank: RankFit, load: Footprint) -> RankFit:
+    """The run, as if it had begun with that other build and load."""
+    assert load.history
+    rest = slice(len(load.phases), None)
+    history = replace(rank.history, phases=load.history.phases + rank.history.phases[rest])
+    phases = load.phases + rank.traced.phases[rest]
+    return replace(rank, traced=replace(rank.traced, loading=load.loading, phases=phases, history=history))
+
+
+def _assumptions(asker: Asker, plan: Plan, question: Question, gpu: str) -> list[str]:
+    vocabulary = asker.outcomes[plan.traces[plan.arm("scratch")][0]].vocabulary
     notes = [f"The vocabulary is {vocabulary:,} with its padding."] if vocabulary else []
-    if job.given.has("num-experts") and question.imbalance == 1:
-        notes.append("Routing is balanced. A real router sends some ranks more, which --imbalance can show.")
-    elif job.given.has("num-experts"):
+    if not (asker.machine.is_named or question.gpu):
+        notes.append(f"Kernels and their workspaces are those of the {GPUS[gpu].name}; --gpu chooses another's.")
+    if question.log:
+        notes.append("A log does not show PYTORCH_CUDA_ALLOC_CONF, so it is taken from your environment.")
+    if question.log and not question.log.is_file():
+        notes.append("The log's own peaks and errors are read only from a file, and not from a pipe.")
+    if plan.job.given.has("num-experts") and plan.imbalance > 1:
         notes.append(
-            f"In every layer, this rank's experts get {question.imbalance:g} times their share, if there is that much."
+            f"The figures are those of a rank whose experts get {plan.imbalance:g} times their share in every layer, "
+            "if there is that much. Other ranks then get less."
         )
-    if question.load_fix:
+    elif most_imbalance(plan.job) > 1:
+        notes.append("The figures are for balanced routing, and --imbalance gives others.")
+    if plan.load_fix:
         notes.append("Loads are traced with the load fix.")
     return notes
 
 
-ON_TOP = "Fragmentation, NCCL's buffers and the CUDA context come on top, and often take several GiB."
-
-
-def peak_of(arm: Footprint) -> int:
-    return arm.peak_phase.peak_bytes
-
-
-def _place(arm: Footprint) -> str:
-    phase = arm.peak_phase
-    when = f"step {phase.iteration}" if phase.name == "step" else f"the {phase.name}"
-    if len(arm.stages) == 1:
-        return f"on every rank, in {when}"
-    stage = next(number for number, stage in enumerate(arm.stages) if stage.rank == arm.rank)
-    return f"on pipeline stage {stage} (rank {arm.rank:,}), in {when}"
-
-
-def _room(peak: int, gpu: Properties) -> str:
-    room = gpu.total_memory - peak
-    return f"fits, with {in_mib(room)} to spare" if room >= 0 else f"does not fit, by {in_mib(-room)}"
-
-
-def on_fitting(own: Footprint, gpu: Properties, start: str | None) -> str:
-    """`start` is "resume" or "fine-tune" if a run that began with a load sets the peak."""
-    sentence = f"On {gpu.name} GPUs of {in_mib(gpu.total_memory)}, the job {_room(peak_of(own), gpu)}."
-    when = f" of a {start}" if start else ""
-    return f"{sentence} Its peak is {in_mib(peak_of(own))}, {_place(own)}{when}. {ON_TOP}"
-
-
-def on_the_other_start(other: Footprint, own: Footprint, gpu: Properties, start: str) -> str:
-    """Nothing, unless that start is more than 1% apart."""
-    if abs(peak_of(other) - peak_of(own)) < peak_of(own) / 100:
-        return ""
-    return f" {start} it peaks at {in_mib(peak_of(other))} and {_room(peak_of(other), gpu)}."
-
-
-def on_gather(arms: Mapping[str, Footprint], start: str) -> str:
+def _on_gather(peaks: Mapping[str, int], start: str) -> str:
     savings = {
-        when: peak_of(arms[f"{kind}-off"]) - peak_of(arms[f"{kind}-on"])
+        when: peaks[f"{kind}-off"] - peaks[f"{kind}-on"]
         for kind, when in (("scratch", "from scratch"), ("resume", f"on a {start}"))
-        if f"{kind}-off" in arms and f"{kind}-on" in arms
+        if f"{kind}-off" in peaks and f"{kind}-on" in peaks
     }
     pays = [saved > 0 for saved in savings.values()]
     amounts = [f"by {in_mib(abs(saved))} {when}" for when, saved in savings.items()]
@@ -296,19 +257,12 @@ def on_gather(arms: Mapping[str, Footprint], start: str) -> str:
     return f"Gather {outcome}: it {verbs[0]} the peak {amounts[0]}, but {verbs[1]} it {amounts[1]}."
 
 
-def with_fixed_loads(stock: Footprint, loads: list[Footprint]) -> int:
-    """The run's peak, if each stage's load were the repaired one."""
-    others = [phase.peak_bytes for stage in stock.stages for phase in stage.phases if phase.name != "load"]
-    return max(*others, *map(peak_of, loads))
-
-
-def on_the_load_fix(stock: Footprint, loads: list[Footprint], gpu: Properties, start: str, *, is_whole: bool) -> str:
-    before, after = (max(stage.load_peak_bytes or 0 for stage in stages) for stages in (stock.stages, loads))
-    peak = with_fixed_loads(stock, loads)
+def _on_the_load_fix(stock: JobFit, fixed: JobFit, start: str, *, is_whole: bool) -> str:
+    before, after = (max(rank.traced.load_peak_bytes or 0 for rank in found.ranks) for found in (stock, fixed))
     if after >= before:
         why = "this load holds none of the copies that it removes" if is_whole else "not all of its repairs apply"
         return f"--load-fix would save nothing: {why}."
     sentence = f"--load-fix would lower the load's peak from {in_mib(before)} to {in_mib(after)}"
-    if peak >= peak_of(stock):
+    if _peak(fixed) >= _peak(stock):
         return f"{sentence}, but the job's peak is elsewhere."
-    return f"{sentence}. A {start} then peaks {in_mib(peak_of(stock) - peak)} lower, and {_room(peak, gpu)}."
+    return f"{sentence}. A {start} then peaks {in_mib(_peak(stock) - _peak(fixed))} lower, and {fixed.briefly()}."

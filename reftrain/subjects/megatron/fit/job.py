@@ -58,6 +58,11 @@ class TracedJob(Job):
     def fine_tunes(self) -> bool:
         return is_fine_tuning(self.given)
 
+    @property
+    def start(self) -> str:
+        """What a run that loads is called."""
+        return "fine-tune" if self.fine_tunes else "resume"
+
     def what_to_give(self) -> str:
         names = {HIDDEN: f"any further flags, and then --without {HIDDEN}"}
         lines = [f"  {names.get(name, f'--{name}')}: {why}" for name, why in self.missing.items()]

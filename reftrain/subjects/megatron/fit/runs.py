@@ -45,6 +45,7 @@ class Tracing:
         make_folder(self._root, "the cache (REFTRAIN_CACHE moves it)")
         self._lock = FileLock(f"{self._root}.lock")
         self._folders: dict[Trace, Path] = {}
+        self._outcomes: dict[Trace, Outcome] = {}  # of earlier calls
         self._stamps: dict[Trace, str | None] = {}
         with ExitStack() as held, self._lock:
             self._remove_leftovers()
@@ -100,7 +101,7 @@ class Tracing:
 
     def run(self, traces: Sequence[Trace], progress: ShowProgress) -> list[Outcome]:
         """A trace comes after its saver. `progress` hears how many are done, and which are running."""
-        outcomes: dict[Trace, Outcome] = {}
+        outcomes = {trace: self._outcomes[trace] for trace in traces if trace in self._outcomes}
         running: dict[Trace, Supervisor] = {}
         with ExitStack() as supervisors:
             while len(outcomes) < len(traces):
@@ -123,6 +124,7 @@ class Tracing:
                         self._remember(trace, outcome)
                 progress(len(outcomes), [trace.title for trace in running])
                 time.sleep(POLL_SECONDS if running else 0)
+        self._outcomes |= outcomes
         return [outcomes[trace] for trace in traces]
 
     def _recall(self, trace: Trace) -> bool:

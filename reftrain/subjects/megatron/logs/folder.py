@@ -115,6 +115,7 @@ def _merged(folder: Path, files: Sequence[Record]) -> Record:
         whole.notes += part.notes
         # One rank's own cause says more than what its peers then report.
         whole.crash = part.crash if part.ran_out_of_memory else whole.crash or part.crash
+        whole.out_of_memory = whole.out_of_memory or part.out_of_memory
         whole.not_finite = whole.not_finite or part.not_finite
         whole.load_fix |= part.load_fix
         whole.versions |= part.versions

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from reftrain.config.launch_files.argument_dump import DUMP_END, DUMP_START, LABEL, LONGEST_DUMP, read_dump, wrapped
 from reftrain.files import open_text, without_colours, without_holes
-from reftrain.record.logged import Logged, Losses, Peaks
+from reftrain.record.logged import Logged, Losses, OutOfMemory, Peaks
 from reftrain.record.model import Record
 
 SOURCE = "the log"
@@ -58,9 +58,20 @@ _MEMORY = re.compile(
     r"\[Rank(\d{1,9})\]\((after|beforesavecheckpointforiteration|aftersavecheckpointforiteration)(\d{1,12})"
     r"(?:iterations)?\)memory\((MB|GB)\)((?:\|[a-z-]+:\d{1,15}(?:\.\d{1,20})?)+)"
 )
+_SIZE = r"(\d{1,12}(?:\.\d{1,6})?)(GiB|MiB|KiB|bytes)"
+# As torch puts it from 2.1 on, where it once misspelled a word, and as it did before.
+_IN_THE_ERROR = {
+    "wanted": (f"Triedtoallocate{_SIZE}",),
+    "capacity": (f"totalcapaci?tyof{_SIZE}", f";{_SIZE}totalcapacity"),
+    "free": (f"ofwhich{_SIZE}isfree", f";{_SIZE}free"),
+    "allocated": (f"memory{_SIZE}isallocated", f";{_SIZE}alreadyallocated"),
+    "reserved": (f";{_SIZE}reservedintotal",),
+    "unallocated": (f"and{_SIZE}isreservedbyPyTorchbutunallocated",),
+}
+_OUT_OF_MEMORY = re.compile("CUDA (error: )?out of memory")
 _PADDED_VOCABULARY = re.compile(r"paddedvocab\(size:\d+\)with\d+dummytokens\(newsize:(\d+)\)")
 # Megatron's "MB" is a MiB. Megatron-Bridge's gigabyte is decimal.
-_UNITS = {"MB": 2**20, "GB": 10**9}
+_UNITS = {"MB": 2**20, "GB": 10**9, "bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 _EQUALS_AS_COLON = bytes.maketrans(b"=", b":")
 _SKIPS_AT_ONE_SCALE = 2  # Megatron's --hysteresis: a scale that is working has fallen by then
 
@@ -111,6 +122,17 @@ def _crashes(text: str, since: int) -> Iterator[int]:
             place = text.find(words, place + 1)
         if place >= 0:
             yield place
+
+
+def _out_of_memory(squeezed: str) -> OutOfMemory:
+    error = squeezed.split("CUDAoutofmemory.")[:2]  # another rank's may follow
+    sizes = {}
+    for name, patterns in _IN_THE_ERROR.items():
+        if found := next(filter(None, (re.search(pattern, "".join(error)) for pattern in patterns)), None):
+            sizes[name] = round(float(found[1]) * _UNITS[found[2]])
+    if (unallocated := sizes.pop("unallocated", None)) is not None and "allocated" in sizes:
+        sizes["reserved"] = sizes["allocated"] + unallocated
+    return OutOfMemory(**sizes)
 
 
 class _Run:
@@ -212,7 +234,10 @@ class _Run:
         since = 0
         for end in _END.finditer(text):
             # All ranks meet before this is printed, so none had died.
-            self.logged.finished, self.logged.crash, since = True, None, end.end()
+            self.logged.finished, since = True, end.end()
+            self.logged.crash = self.logged.out_of_memory = None
+        if not self.logged.out_of_memory and (error := _OUT_OF_MEMORY.search(text, since)) and error.start() < limit:
+            self.logged.out_of_memory = _out_of_memory(_squeezed(text[error.start() :][:_LONGEST_RECORD]))
         first = min(_crashes(text, since), default=limit)
         if first < limit and not self.logged.crash:
             line = text[first : first + 300].partition("\n")[0]

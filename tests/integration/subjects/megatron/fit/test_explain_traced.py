@@ -47,7 +47,8 @@ def test_the_gb200_model_is_traced_as_the_formulas_predict_and_remembered(capsys
             for term, size in arm.get(kind, {}).items():
                 assert traced["arms"][name][kind].get(term, 0) == pytest.approx(size, abs=MIB / 8), (name, term)
         assert sum(traced["arms"][name]["peak_terms"].values()) == traced["arms"][name]["peak_bytes"]
-    assert traced["fits"] is True
+    assert (traced["fit"], traced["fits"]) == ("fits", True)
+    assert all(arm["peak_bytes"] < arm["reserved_bytes"] for arm in traced["arms"].values())
     assert traced["gpu"] == "gb200"
     off, on = traced["arms"]["scratch-off"], traced["arms"]["scratch-on"]
     assert off["peak_bytes"] - on["peak_bytes"] == pytest.approx(808 * MIB, abs=MIB)
@@ -70,7 +71,7 @@ def test_in_place_of_torchrun_a_job_that_does_not_fit_is_told_so_with_status_0(c
     flags = f"{MODEL} {sizes} --pipeline-model-parallel-size 2 --global-batch-size 4096 --tp-comm-overlap --finetune"
     launcher = "--megatron 0.21.0 --gpu H100 --load-fix --nnodes 128 --nproc_per_node 8 pretrain_gpt.py"
     answer = explained(capsys, *launcher.split(), *flags.split(), "--load", "/nowhere")
-    assert answer["fits"] is False
+    assert (answer["fit"], answer["fits"]) == ("does not fit", False)
     assert answer["ranks"] == 1024
     assert list(answer["arms"]) == ["scratch-off", "resume-off"]
     first, last = answer["arms"]["scratch-off"]["stages"]
@@ -80,6 +81,20 @@ def test_in_place_of_torchrun_a_job_that_does_not_fit_is_told_so_with_status_0(c
     assert "resume" not in answer["verdict"]
     assert "moments" not in answer["arms"]["resume-off"]["load_terms"]
     assert any("--tp-comm-overlap" in note for note in answer["notes"])
+
+
+def test_tensors_that_nearly_fill_the_gpu_do_not_fit(capsys):
+    flags = "--micro-batch-size 8 --vocab-size 136448 --megatron 0.21.0 --quick"
+    answer = explained(capsys, DATA / "cases/dense.sh", *flags.split())
+    assert answer["fit"] == "does not fit"
+    assert answer["arms"]["scratch-off"]["peak_bytes"] == pytest.approx(answer["capacity_bytes"], rel=0.02)
+
+
+def test_an_entry_script_that_lacks_an_import_leaves_the_verdict_unknown(capsys, tmp_path):
+    (tmp_path / "train.py").write_text("import a_labs_own_models")
+    answer = explained(capsys, "--megatron", "0.21.0", "--quick", tmp_path / "train.py", "--ranks", 1, *MODEL.split())
+    assert (answer["fit"], answer["fits"]) == ("unknown", False)
+    assert re.search("unknown whether the job fits: train.py does not start .*a_labs_own_models", answer["verdict"])
 
 
 def test_one_error_names_what_megatron_does_not_know_and_what_it_would_refuse_next(refusal):

@@ -1,0 +1,83 @@
+"""How unevenly a real router may spread the tokens before a job stops fitting."""
+
+from dataclasses import replace
+
+from reftrain.subjects.megatron.fit.asking import Asker, Plan
+from reftrain.subjects.megatron.fit.job import TracedJob
+from reftrain.subjects.megatron.fit.verdict import JobFit, RankFit
+
+_FIRST_TRY = 2.0
+_LEAST_TRY = 1.1  # nearer to 1, the allocator's rounding would drown the slope
+
+
+def most_imbalance(job: TracedJob) -> float:
+    """That of a rank which is sent all that it can be. It is 1 if the router has no say."""
+    flags = job.given
+    is_fixed = flags.has("moe-router-force-load-balancing") or flags.has("moe-pad-expert-input-to-capacity")
+    if is_fixed or not flags.has("num-experts"):
+        return 1.0
+    return float(min(job.size("expert-model"), flags.get("num-experts") / flags.value("moe-router-topk")))
+
+
+def _highest_step(rank: RankFit) -> int:
+    return max(phase.peak_bytes for phase in rank.traced.phases if phase.name == "step")
+
+
+class _Stage:
+    """Its need grows with the imbalance, almost in a straight line."""
+
+    def __init__(self, ranks: list[RankFit]) -> None:
+        self.balanced = ranks[0]
+        # Only runs from scratch are traced again, and a resumed one may hold more in its steps.
+        self._budget = self.balanced.budget.low - (max(map(_highest_step, ranks)) - _highest_step(self.balanced))
+
+    @property
+    def safe_until(self) -> float:
+        """Even if all that a step adds to the bytes at rest grew with the imbalance."""
+        need = self.balanced.need
+        return 1 + (self._budget - need) / max(need - self.balanced.traced.resident_bytes, 1)
+
+    def limit(self, tried: float, need: int) -> float:
+        slope = max(need - self.balanced.need, 1) / (tried - 1)
+        return 1 + max(self._budget - self.balanced.need, 0) / slope
+
+
+def imbalance_limit(asker: Asker, plan: Plan, balanced: JobFit) -> float | None:
+    """Of a job that fits when balanced. It is at most `most_imbalance`, and None if a trace broke.
+
+    One stage gives an estimate, at which all stages are traced that could stop fitting before it.
+    """
+    most = most_imbalance(plan.job)
+    stages = [_Stage([rank for rank in balanced.ranks if rank.stage == number]) for number in range(plan.job.stages)]
+    stages.sort(key=lambda stage: stage.safe_until)
+    limit, tried = most, min(_FIRST_TRY, most)
+    for at_most in (1, len(stages)):
+        chosen = {stage.balanced.stage: stage for stage in stages[:at_most] if stage.safe_until < limit}
+        if not chosen:
+            break
+        uneven = replace(plan, imbalance=tried)
+        traces = uneven.select([plan.arm("scratch")], chosen)
+        asker.run(f"imbalance {tried:g}", traces)
+        if not (found := asker.judge(uneven, traces)):
+            return None
+        limits = [chosen[rank.stage].limit(tried, rank.need) for rank in found.ranks]
+        if at_most > 1:
+            limits += [stage.safe_until for stage in stages if stage not in chosen.values()]
+        limit = min(most, *limits)
+        tried = min(most, round(max(limit, _LEAST_TRY), 2))
+    return limit
+
+
+def condition(limit: float | None, plan: Plan) -> str:
+    """It follows "the job fits, with ... to spare", or another verdict."""
+    most = most_imbalance(plan.job)
+    if plan.imbalance > 1 or most == 1:
+        return ""
+    if limit is None:
+        return ", if routing is balanced"
+    if limit >= most:
+        return ", if routing is balanced. It still fits however the router spreads the tokens"
+    return (
+        f", if routing is balanced. It stops fitting at an imbalance of about {limit:.2f}: "
+        "when one rank's experts get that many times their share in every layer"
+    )
