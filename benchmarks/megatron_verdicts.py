@@ -2,21 +2,20 @@
 
     python -m benchmarks.megatron_verdicts FOLDER SOURCE [SOURCE ...] [--recipe RECIPE] [--checks PATTERN]
 
-The runs are kept in FOLDER, so the same command judges them again without running them. The last column says how
-`--reftrain-known-failures=stock` takes the verdict, and the exit status is 1 if it would leave any test red.
-docs/verdicts.md and the bounds in stock.toml are made from this output.
+The runs are kept in FOLDER, so the same command judges them again without running them. The last column has the
+upstream bugs that explain each verdict, and the exit status is 1 if any is left unexplained. The bounds in
+reftrain/subjects/megatron/releases/bugs.toml come from this output. Without arguments, it prints the table of bugs
+for docs/verdicts.md.
 """
 
 import re
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 from benchmarks.common import parser_for, print_table, verdict_of
-from reftrain.checks.plan import Check
-from reftrain.checks.verdict import Verdict
 from reftrain.errors import InputError, RunError
 from reftrain.runner.settings import Settings
+from reftrain.subjects.megatron.releases.bugs import table
 from reftrain.subjects.megatron.suite.subject import Megatron
 
 RED = "RED"
@@ -28,27 +27,32 @@ def figure(size: float | None) -> str:
     return f"{size:,.0f}" if size >= 100 else f"{size:.3g}"
 
 
-def standing(megatron: Megatron, check: Check, verdict: Verdict) -> str:
-    known = megatron.known_failure(check)
-    with suppress(RunError):
-        if megatron.excuse(check, verdict):
-            return "known"
-    judged = known.applied_to(verdict) if known else verdict
-    return RED if judged.outcome in ("failed", "no verdict") else ""
+def manual_table() -> str:
+    rows = [["Bug", "Harm", "Releases", "With", "What happens", "Cure", "Where"], ["---"] * 7]
+    for bug in table().values():
+        release, line = bug.line.split()
+        where = f"{release}: `{line}`" + (f"; [{bug.reference}]({bug.link})" if bug.link else "")
+        cure = re.sub(r"torchrun .*|--[\w-]+", r"`\g<0>`", bug.cure)
+        rows.append([f"`{bug.name}`", bug.harm, bug.releases, bug.conditions, bug.effect, cure, where])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def is_green(megatron: Megatron, *, details: bool) -> bool:
     """Prints the table for one Megatron."""
-    rows = [["Check", "Verdict", "Size", "Bound", "Stock"]]
+    rows = [["Check", "Verdict", "Size", "Norm", "Upstream"]]
     explanations = []
     passed = 0
     for check in megatron.all_checks:
-        verdict, known = verdict_of(megatron, check), megatron.known_failure(check)
+        verdict = verdict_of(megatron, check)
         passed += verdict.passed
         has_notes = any(detail.startswith("note:") for detail in verdict.details)
-        if not verdict.passed or known or has_notes:
-            bound, mark = known.bound if known else None, standing(megatron, check, verdict)
-            rows.append([str(check), verdict.outcome, figure(verdict.size), figure(bound), mark])
+        if not verdict.passed or has_notes:
+            try:
+                bugs = megatron.bugs_behind(check, verdict)
+            except RunError:  # the run itself crashed
+                bugs = megatron.recognize(check, verdict)
+            mark = " ".join(bug.name for bug in bugs) or RED * (verdict.outcome in ("failed", "no verdict"))
+            rows.append([str(check), verdict.outcome, figure(verdict.size), figure(verdict.norm_error), mark])
             explanations.append(f"\n{check} {verdict}")
 
     subject = f"{megatron.title} with {megatron.engine}, {megatron.job.recipe}, emulated"
@@ -60,6 +64,9 @@ def is_green(megatron: Megatron, *, details: bool) -> bool:
 
 
 def main() -> int:
+    if not sys.argv[1:]:
+        print(manual_table())
+        return 0
     parser = parser_for(__doc__)
     parser.add_argument("folder", type=Path, metavar="FOLDER", help="where the runs are kept")
     parser.add_argument("sources", nargs="+", metavar="SOURCE", help="a Megatron: a folder or a release number")
@@ -79,7 +86,7 @@ def main() -> int:
     green = []
     for name, source in zip(names, options.sources, strict=True):
         try:
-            settings = Settings(megatron=source, flags=flags or None, known_failures="stock", load_fix=options.load_fix)
+            settings = Settings(megatron=source, flags=flags or None, load_fix=options.load_fix)
             folder = "-".join([name, *re.findall(r"[\w.]+", flags), *["load-fix"] * options.load_fix])
             megatron = Megatron(options.folder.resolve() / folder, "cpu", settings)
         except InputError as error:

@@ -187,15 +187,19 @@ def environment_changes(old: Baseline, new: Baseline) -> list[Change]:
     return [Change(key, str(then), str(now), "", "within tolerance") for key, then, now in pairs if then != now]
 
 
+def bounds_for(size: float | None, norm_error: float | None, *, in_bytes: bool) -> tuple[float | None, float]:
+    """How large a known failure of this size may get, and its error in the gradient norm."""
+    if size is not None:
+        size = (1 + PEAK_TOLERANCE) * size if in_bytes else max(_ERROR_MAY_GROW * size, _LEAST_COMPARED)
+    return size, max(_ERROR_MAY_GROW * (norm_error or 0), _NOISE_OF_A_NORM)
+
+
 def no_worse_than(theirs: Verdict, judged_by: Rule, other: str) -> KnownFailure | None:
     """The other's failure, as a known one."""
     if theirs.outcome != "failed":
         return None
-    bound = theirs.size
-    if bound is not None:
-        in_bytes = bool(judged_by.needs & {"memory", "peaks", "saving"})
-        bound = (1 + PEAK_TOLERANCE) * bound if in_bytes else max(_ERROR_MAY_GROW * bound, _LEAST_COMPARED)
-    norm_bound = max(_ERROR_MAY_GROW * (theirs.norm_error or 0), _NOISE_OF_A_NORM)
+    in_bytes = bool(judged_by.needs & {"memory", "peaks", "saving"})
+    bound, norm_bound = bounds_for(theirs.size, theirs.norm_error, in_bytes=in_bytes)
     return KnownFailure(f"{other} fails this too", bound, norm_bound=norm_bound)
 
 

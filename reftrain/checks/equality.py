@@ -9,7 +9,7 @@ from reftrain.checks.cases import Case
 from reftrain.checks.differences import at, largest_difference, moment, run_differences, samples_of, state_differences
 from reftrain.checks.drift import NORM, beyond_rounding, parting, step_drifts, without_numbers
 from reftrain.checks.soundness import NO_REPEAT, Spread
-from reftrain.checks.verdict import Verdict, failed_if, off_by, rule
+from reftrain.checks.verdict import Verdict, failed_if, failed_with, off_by, rule
 from reftrain.record.model import Record, State, phase_title, sketch_error
 
 # An evaluation moves this counter, and may move nothing else.
@@ -108,17 +108,17 @@ def interludes_keep_the_state(run: Record) -> Verdict:
     return failed_if(problems)
 
 
-def _state_problems(saved: State, loaded: State, *, exactly: bool) -> Iterator[str]:
+def _state_problems(saved: State, loaded: State, *, exactly: bool) -> Iterator[tuple[str, float | None]]:
     for name, digest in saved.tensors.items():
         if name.startswith("exp_avg"):
             if any(loaded.sketches.get(name, ())):
-                yield f"{name} is not zero"
+                yield f"{name} is not zero", None
         elif name not in loaded.tensors:
-            yield f"{name} is missing"
+            yield f"{name} is missing", None
         elif loaded.tensors[name] != digest:
             error = sketch_error(loaded.sketches[name], saved.sketches[name])
             if exactly or not error <= _BF16_ROUNDING:
-                yield f"{name} differs from the saved one {off_by(error)}"
+                yield f"{name} differs from the saved one {off_by(error)}", error
 
 
 @rule(
@@ -126,6 +126,7 @@ def _state_problems(saved: State, loaded: State, *, exactly: bool) -> Iterator[s
     needs=["steps", "states", "save", "load", "features"],
 )
 def loads_only_the_weights(saver: Record, run: Record, case: Case) -> Verdict:
+    """The size of a failure is the largest relative error of a tensor."""
     assert case.loads
     saved, loaded = saver.state("save", case.loads[1]), run.state("load")
     if saved is None or loaded is None or not run.steps:
@@ -135,7 +136,6 @@ def loads_only_the_weights(saver: Record, run: Record, case: Case) -> Verdict:
         for counter, expected in {"iteration": case.start, "optimizer_steps": 0, "scheduled_samples": 0}.items():
             if loaded.progress.get(counter) != expected:
                 yield f"{counter} is {loaded.progress.get(counter)}, not {expected}"
-        yield from _state_problems(saved, loaded, exactly=run.expected.loads_weights_from_masters)
 
     def first_step_problems() -> Iterator[str]:
         rate, first_rate = run.steps[0].learning_rate, saver.steps[0].learning_rate
@@ -144,6 +144,9 @@ def loads_only_the_weights(saver: Record, run: Record, case: Case) -> Verdict:
         if samples_of(run, run.steps[0].iteration) != samples_of(saver, case.start + 1):
             yield f"its samples are not those of step {case.start + 1}"
 
-    problems = [*at(moment(run, "load", loaded.iteration), load_problems())]
-    problems += at(moment(run, "step", run.steps[0].iteration), first_step_problems())
-    return failed_if(problems)
+    load = moment(run, "load", loaded.iteration)
+    of_tensors = _state_problems(saved, loaded, exactly=run.expected.loads_weights_from_masters)
+    problems: dict[str, float | None] = dict.fromkeys(at(load, load_problems()))
+    problems |= {f"{load}: {problem}": error for problem, error in of_tensors}
+    problems |= dict.fromkeys(at(moment(run, "step", run.steps[0].iteration), first_step_problems()))
+    return failed_with(problems)

@@ -113,10 +113,11 @@ def is_equivalent(plain: Record, run: Record, tolerance: float) -> Verdict:
         return Verdict("no verdict", ["no gradient reached Adam in the plainest form"])
     found = differences(plain, run)
     largest = max(one.error for one in found)
-    problems = [one.text for one in found if one.is_beyond(tolerance)]
+    problems: dict[str, float | None] = {one.text: one.error for one in found if one.is_beyond(tolerance)}
     if not problems:
         return Verdict("passed", [f"the largest error is {largest:.1e}, and {tolerance:g} is allowed"], size=largest)
-    return failed_if(problems, size=largest)
+    norm_error = next(one.error for one in found if one.of == _NORM)
+    return Verdict("failed", list(problems), size=largest, norm_error=norm_error, sizes=problems)
 
 
 @rule("a resume restores every random state, and so repeats the dropout", needs=["steps", "states"])

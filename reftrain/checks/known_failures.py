@@ -1,4 +1,4 @@
-"""Failures that are expected of some versions of Megatron. They are strict: one that passes fails."""
+"""Failures that are expected of Megatron: upstream's bugs, and the entries of a user's file."""
 
 import fnmatch
 import math
@@ -15,6 +15,7 @@ from reftrain.checks.verdict import Verdict
 from reftrain.errors import InputError
 from reftrain.files import read_as, read_text
 
+STILL_FAILS = "a known failure still fails"  # the claim that a strict entry makes
 # The tests that there were in each earlier format.
 _TESTS_OF_FORMAT = {
     1: re.compile(
@@ -23,6 +24,34 @@ _TESTS_OF_FORMAT = {
     ),
     2: re.compile(r"(?!equivalent-|oracle-update-|.*-resume-off-finetune).*"),
 }
+
+
+# The worst first. A crash spoils no weights, and "small" is a difference too small to matter.
+Harm = Literal["values", "crash", "memory", "small"]
+
+
+@dataclass(frozen=True)
+class Bug:
+    """One of upstream's, as reports tell of it."""
+
+    name: str
+    harm: Harm
+    effect: str
+    releases: str
+    conditions: str
+    cure: str
+    link: str
+
+    @property
+    def needs(self) -> str:
+        """The conditions, for a sentence."""
+        return " and ".join(self.conditions.rsplit(", ", 1))
+
+    @property
+    def reference(self) -> str:
+        """Such as "issue 2063"."""
+        *_, kind, number = f"/{self.link}".split("/")
+        return f"{'issue' if kind == 'issues' else 'pull request'} {number}" if self.link else ""
 
 
 @dataclass(frozen=True)
@@ -37,10 +66,15 @@ class _Entry:
     strict: bool = True
     recipe: Literal["mxfp8", "blockwise", "tensorwise", "delayed"] | None = None
     norm_bound: float = math.inf
+    message: str = ""
 
     @property
     def patterns(self) -> list[str]:
         return [self.tests] if isinstance(self.tests, str) else self.tests
+
+
+def without_numbers(text: str) -> str:
+    return re.sub(r"[-+]?\d[\d.,]*(e[-+]?\d+)?", "", text)
 
 
 @dataclass(frozen=True)
@@ -49,13 +83,18 @@ class KnownFailure:
     bound: float | None = None  # the largest size that is excused, in the rule's own unit
     strict: bool = True
     norm_bound: float = math.inf  # the largest error of the gradient norm, for the rules that measure it
+    message: str = ""  # which the failure's first line must hold, apart from its numbers
+
+    def _says_otherwise(self, verdict: Verdict) -> bool:
+        first_line = "".join(verdict.details[:1]).partition("\n")[0]
+        return without_numbers(self.message) not in without_numbers(first_line)
 
     def _norm_is_beyond(self, verdict: Verdict) -> bool:
         return (verdict.norm_error or 0) > self.norm_bound
 
     def excuses(self, verdict: Verdict) -> bool:
         """With a bound, a failure that has no size is of another kind than the known one."""
-        if verdict.outcome != "failed" or self._norm_is_beyond(verdict):
+        if verdict.outcome != "failed" or self._norm_is_beyond(verdict) or self._says_otherwise(verdict):
             return False
         return self.bound is None or (verdict.size is not None and verdict.size <= self.bound)
 
@@ -63,14 +102,16 @@ class KnownFailure:
         """For a verdict that this does not excuse."""
         if verdict.passed and self.strict:
             problem = f"it passed, so strike out its entry: {self.reason}"
-            return Verdict("failed", [problem], "a known failure still fails")
+            return Verdict("failed", [problem], STILL_FAILS)
         if self._norm_is_beyond(verdict):
             errors = f"{verdict.norm_error:.1e}, and in the known failure by at most {self.norm_bound:.1e}"
             return replace(verdict, details=[f"the gradient norm is off by {errors}: {self.reason}", *verdict.details])
+        if verdict.outcome == "failed" and (verdict.size is None or self._says_otherwise(verdict)):
+            another = f"this failure is of another kind than the known one: {self.reason}"
+            return replace(verdict, details=[*verdict.details[:1], another, *verdict.details[1:]])
         if verdict.outcome == "failed":
-            size = "of another kind" if verdict.size is None else f"{verdict.size:,.10g}"
-            beyond = f"this failure is {size}, and the known one is at most {self.bound:,.10g}: {self.reason}"
-            return replace(verdict, details=[beyond, *verdict.details])
+            sizes = f"{verdict.size:,.10g}, and the known one is at most {self.bound:,.10g}"
+            return replace(verdict, details=[f"this failure is {sizes}: {self.reason}", *verdict.details])
         return verdict
 
 
@@ -131,6 +172,6 @@ def read_known_failures(
         same_set_up = entry.device in (None, device) and entry.load_fix in (None, load_fix)
         same_scenario = entry.scenario in (None, "built-in" if built_in else "other") and entry.recipe in (None, recipe)
         if version in SpecifierSet(entry.versions) and same_set_up and same_scenario:
-            failure = KnownFailure(entry.reason.strip(), entry.bound, entry.strict, entry.norm_bound)
+            failure = KnownFailure(entry.reason.strip(), entry.bound, entry.strict, entry.norm_bound, entry.message)
             known |= dict.fromkeys(entry.tests, failure)
     return known

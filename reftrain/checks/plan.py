@@ -107,31 +107,32 @@ class Judge:
     """`record_of` may make a run when it is first asked for, so only what a check needs is asked for."""
 
     def __init__(self, cases: Iterable[Case], record_of: Callable[[str], Record]) -> None:
-        self._cases = {case.name: case for case in cases}
-        self._record_of = record_of
-        self._is_sound = cache(lambda name: soundness.as_far_as_seen(record_of(name), self._cases[name].arm).passed)
+        self.cases = {case.name: case for case in cases}
+        self.record_of = record_of
+        self._is_sound = cache(lambda name: soundness.as_far_as_seen(record_of(name), self.cases[name].arm).passed)
 
     @cached_property
     def _spread(self) -> Spread:
         spread = NO_REPEAT
-        for case in self._cases.values():
+        for case in self.cases.values():
             if case.repeats:
-                twin, repeat = self._record_of(case.repeats), self._record_of(case.name)
+                twin, repeat = self.record_of(case.repeats), self.record_of(case.name)
                 spread = soundness.measure_spread(twin, repeat, case.arm)[0]
         return replace(spread, drift=cache(self._allowed_drift))
 
     def _allowed_drift(self) -> drift.Drift:
         """The control is run only if two runs have parted."""
-        for case in self._cases.values():
+        for case in self.cases.values():
             if case.control_of:
                 if not (self._is_sound(case.control_of) and self._is_sound(case.name)):
                     raise RunError(f"{case.control_of} or {case.name} is not sound, so rounding cannot be measured")
-                return drift.allowed_by(self._record_of(case.control_of), self._record_of(case.name))
+                return drift.allowed_by(self.record_of(case.control_of), self.record_of(case.name))
         return drift.WITHOUT_CONTROL
 
-    def __call__(self, check: Check) -> Verdict:
-        records = [self._record_of(name) for name in check.cases]
-        case = self._cases[check.cases[-1]]
+    def __call__(self, check: Check, change: Callable[[Record], Record] = lambda record: record) -> Verdict:
+        """`change` is for asking what the verdict would be if the runs had gone otherwise."""
+        records = [change(self.record_of(name)) for name in check.cases]
+        case = self.cases[check.cases[-1]]
         # Besides records, a rule may take any of these, by name.
         offered: dict[str, Callable[[], object]] = {
             "case": lambda: case,

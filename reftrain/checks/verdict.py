@@ -1,5 +1,6 @@
 """What a rule is, what it answers, and how its problems are worded and ordered."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -20,7 +21,8 @@ class Verdict:
     details: list[str] = field(default_factory=list)  # problems with the earliest first, reasons, or notes on a pass
     claim: str = ""
     size: float | None = None  # of a failure, in the rule's own unit
-    norm_error: float | None = None  # the gradient norm's largest, where the size is the loss's
+    norm_error: float | None = None  # the gradient norm's largest, where the size is another quantity's
+    sizes: dict[str, float | None] = field(default_factory=dict)  # by problem, where each has one of its own
 
     @property
     def passed(self) -> bool:
@@ -29,6 +31,13 @@ class Verdict:
     @property
     def measured(self) -> bool:
         return self.outcome in ("passed", "failed")
+
+    @property
+    def problems(self) -> dict[str, float | None]:
+        """A failure's, with their sizes. Where the rule has one size for them all, the earliest stands for the rest."""
+        if self.sizes:
+            return self.sizes
+        return dict.fromkeys(self.details if self.size is None else self.details[:1], self.size)
 
     @property
     def first_details(self) -> list[str]:
@@ -43,6 +52,13 @@ class Verdict:
 def failed_if(problems: Iterable[str], claim: str = "", size: float | None = None) -> Verdict:
     found = list(problems)
     return Verdict("failed", found, claim, size) if found else Verdict("passed", [], claim)
+
+
+def failed_with(sizes: dict[str, float | None], claim: str = "") -> Verdict:
+    """From problems and their sizes. The failure has a size only if all have one, and a NaN is the largest."""
+    known = [math.inf if math.isnan(size) else size for size in sizes.values() if size is not None]
+    largest = max(known) if known and len(known) == len(sizes) else None
+    return replace(failed_if(sizes, claim, largest), sizes=sizes)
 
 
 @dataclass(frozen=True)
@@ -87,9 +103,8 @@ Problems = Iterator[Problem]
 def on_each_rank(run: Record, problems_of: Callable[[Rank], Problems], claim: str = "") -> Verdict:
     found = [(rank, problem) for rank in run.ranks for problem in problems_of(rank)]
     found.sort(key=lambda pair: pair[1].phase)
-    details = [f"rank {rank.rank}, {rank.moment(problem.phase)}: {problem.what}" for rank, problem in found]
-    sizes = [problem.size for _, problem in found if problem.size is not None]
-    return failed_if(details, claim, max(sizes) if sizes and len(sizes) == len(found) else None)
+    sizes = {f"rank {rank.rank}, {rank.moment(problem.phase)}: {problem.what}": problem.size for rank, problem in found}
+    return failed_with(sizes, claim)
 
 
 def on_each_audit(run: Record, problems_of: Callable[[Rank, Audit], Problems], claim: str = "") -> Verdict:

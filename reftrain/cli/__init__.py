@@ -118,6 +118,9 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("explain", help="show where a job's memory goes, with and without gather")
     _add_compare_options(commands.add_parser("compare", help="judge runs from their logs", allow_abbrev=False))
     commands.add_parser("baselines", help="compare runs with their baselines, or update those")
+    known = commands.add_parser("known-failures", help="excuse what a run of the suite failed", allow_abbrev=False)
+    known.add_argument("report", type=Path, metavar="DIR", help="the folder of pytest's --reftrain-report")
+    known.add_argument("--output", type=Path, required=True, metavar="FILE", help="for --reftrain-known-failures")
     data = commands.add_parser("data", help="make token files").add_subparsers(dest="action", required=True)
     build = data.add_parser("build", help="text or JSON Lines to Megatron's .bin and .idx", allow_abbrev=False)
     build.add_argument("inputs", nargs="+", type=Path, metavar="FILE")
@@ -164,6 +167,10 @@ def _run(arguments: Sequence[str]) -> int:
             from reftrain.cli.compare import run
 
             return run(options)
+        case ["known-failures", *_]:
+            from reftrain.cli.known_failures import write_known_failures
+
+            write_known_failures(_parser().parse_args(arguments))
         case ["baselines", *rest]:
             return _baselines(rest)
         case _:

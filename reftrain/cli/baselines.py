@@ -56,10 +56,9 @@ def _failures(checks: Sequence[Check], subject: Subject) -> list[str]:
     """Failed checks come before those that had no verdict."""
     failures = []
     for check in checks:
-        verdict, known_failure = subject.judge(check), subject.known_failure(check)
-        # Not `subject.excuse`: what a NaN left without a verdict must not become a baseline.
-        excused = known_failure and known_failure.excuses(verdict)
-        if verdict.outcome in ("failed", "no verdict") and not excused:
+        verdict = subject.judge(check)
+        # What a known NaN left without a verdict must not become a baseline.
+        if verdict.outcome == "no verdict" or (verdict.outcome == "failed" and not subject.excuse(check, verdict)):
             failures.append((verdict.outcome != "failed", f"{check} {verdict}"))
     return [failure for _, failure in sorted(failures, key=lambda pair: pair[0])]
 

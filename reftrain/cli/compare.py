@@ -21,6 +21,8 @@ from reftrain.report.results import Finding, Results, Run
 from reftrain.report.text import shell_command
 from reftrain.subjects.choice import read_run
 from reftrain.subjects.megatron.estimate.explain import explain_run
+from reftrain.subjects.megatron.releases.bugs import table
+from reftrain.subjects.megatron.suite.evidence import Recognizer
 
 GROUP = "compared runs"
 REPEAT = "repeat"
@@ -85,7 +87,7 @@ def compare(given: Mapping[str, Record]) -> Results:
     explanations = (explain_run(comparison.runs[name]) for name in reversed(comparison.arms))
     explanation = next(filter(None, explanations), None)
     runs = [Run(GROUP, name, comparison.runs[name]) for name in comparison.arms]
-    return Results(runs, list(comparison.findings()), {GROUP: explanation} if explanation else {})
+    return Results(runs, list(comparison.findings()), {GROUP: explanation} if explanation else {}, bugs=table())
 
 
 class _Comparison:
@@ -131,7 +133,7 @@ class _Comparison:
             if check.cases == (name,) and self.runs[name].has(*check.rule.needs):
                 # A run's own bytes hold or not, whichever arm it was given as.
                 verdict = check.rule(self.runs[name]) if check.kind == "Memory" else self._judge(check)
-                yield _finding(check.kind, name, verdict)
+                yield self._recognized(check, name, verdict)
         if not any(name in pair for pair in self._pairs):
             partners = " or ".join(f"--{other}" for pair in _PAIRS if name in pair for other in pair if other != name)
             lonely = Verdict("no verdict", [f"give {partners} as well"], "the run has another to be compared with")
@@ -155,22 +157,32 @@ class _Comparison:
             return
         rerun = [word for run in (other, name, REPEAT) if run in self._paths for word in _option(run, self._paths[run])]
         of_pair = (check for check in self._checks if check.cases == (other, name))
-        for kind, checks in groupby(of_pair, key=lambda check: check.kind):
-            for verdict in self._telling(list(checks), name):
+        for _, checks in groupby(of_pair, key=lambda check: check.kind):
+            for check, verdict in self._telling(list(checks), name):
                 command = shell_command(["reftrain", "compare", *rerun]) if verdict.outcome == "failed" else None
-                yield _finding(kind, case, verdict, command)
+                yield replace(self._recognized(check, case, verdict), command=command)
 
-    def _telling(self, checks: list[Check], name: str) -> list[Verdict]:
+    def _telling(self, checks: list[Check], name: str) -> list[tuple[Check, Verdict]]:
         """Bits where the runs can show them, and otherwise losses within a tolerance."""
-        verdicts = {check.name: self._judge(check) for check in checks}
+        verdicts = {check.name: (check, self._judge(check)) for check in checks}
         if "bits" not in verdicts:
             return list(verdicts.values())
-        shows_bits = verdicts["bits"].measured and len(self.runs[name].steps) > 1
+        shows_bits = verdicts["bits"][1].measured and len(self.runs[name].steps) > 1
         return [verdicts["bits" if shows_bits else "losses"]]
 
+    def _recognized(self, check: Check, case: str, verdict: Verdict) -> Finding:
+        """Of upstream's bugs, only those of memory show in runs that nobody audited."""
+        finding = _finding(check.kind, case, verdict)
+        if verdict.outcome != "failed":
+            return finding
+        bugs = []
+        if check.kind == "Memory" and all(self.runs[name].subject == "megatron" for name in check.cases):
+            bugs = Recognizer.of_records(self._judge, self._checks)(check, verdict)
+        return replace(finding, size=verdict.size, norm_error=verdict.norm_error, upstream=[bug.name for bug in bugs])
 
-def _finding(kind: str, case: str, verdict: Verdict, command: str | None = None) -> Finding:
-    return Finding(GROUP, kind, case, verdict.claim, verdict.outcome, verdict.details, command)
+
+def _finding(kind: str, case: str, verdict: Verdict) -> Finding:
+    return Finding(GROUP, kind, case, verdict.claim, verdict.outcome, verdict.details)
 
 
 def _option(name: str, path: str) -> list[str]:

@@ -201,6 +201,14 @@ class Flags:
         default = self.parallel_size("tensor-model") if kind == "expert-tensor" else 1
         return int(self.get(f"{kind}-parallel-size", default))
 
+    @property
+    def has_mtp(self) -> bool:
+        return bool(self.get("mtp-num-layers")) or any("/" in self.get(name, "") for name in catalog.HYBRID_PATTERNS)
+
+    @property
+    def ties_embeddings(self) -> bool:
+        return not self.has("untie-embeddings-and-output-weights")
+
     def check(self, name: str, default: Any = None) -> Any:
         """Parse a flag's value, without counting the flag as honoured."""
         kind = self._kinds[name]

@@ -22,6 +22,7 @@ from reftrain.runner.settings import TIERS
 
 _SUITE = Path(__file__).resolve().parent
 _NO_VERDICT = 3
+_DEFAULT_REPORT_CHARACTERS = "fE"  # of pytest's -r
 
 
 @dataclass
@@ -77,8 +78,9 @@ def _finding(item: pytest.Function, tier: str, call: pytest.CallInfo[None], repo
         claim=f"the {tier} tier" if report.skipped else topic,
         outcome=outcome,
         details=[str(error) or repr(error)] if error else [],
-        command=_rerun_command(item) if report.failed else None,
+        command=_rerun_command(item) if report.failed or hasattr(report, "wasxfail") else None,
         seconds=report.duration,
+        test=str(check) if check else None,
     )
     return replace(finding, **item.stash.get(FINDING_DRAFT, FindingDraft()).changes)
 
@@ -136,7 +138,9 @@ class Collector:
                 report.sections.append(("to rerun just this case", finding.command or ""))
             draft = item.stash.get(FINDING_DRAFT, FindingDraft())
             carried = {"finding": asdict(finding), "records": draft.records, "scope": asdict(draft.scope)}
-            vars(report)["reftrain"] = {"tier": tier, **carried}
+            # Of any other error, only pytest has the traceback.
+            is_told = bool(call.excinfo and call.excinfo.errisinstance((ReftrainError, pytest.fail.Exception)))
+            vars(report)["reftrain"] = {"tier": tier, "is_told": is_told, **carried}
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -189,7 +193,8 @@ class Collector:
             gaps.append(str(stopped))
         if gaps:
             findings.append(Finding("pytest", "Run", "", "every selected test ran", "no verdict", gaps))
-        self._results = replace(self._runs_shown(), findings=findings, scopes=self._scopes)
+        selection = shell_command(["-k", keyword]) if (keyword := self._config.option.keyword) else ""
+        self._results = replace(self._runs_shown(), findings=findings, scopes=self._scopes, selection=selection)
         if session.exitstatus == pytest.ExitCode.TESTS_FAILED and session.testsfailed == broken:
             session.exitstatus = _NO_VERDICT
         if gaps:
@@ -205,11 +210,12 @@ class Collector:
     def _runs_shown(self) -> Results:
         from reftrain.subjects.choice import read_run
         from reftrain.subjects.megatron.estimate.explain import explain_run
+        from reftrain.subjects.megatron.releases.bugs import table
 
         runs = [Run(group, case, read_run(Path(path))) for (group, case), path in sorted(self._records.items())]
         # The formulas know neither tensor nor pipeline parallelism's loads, so they explain a run of the plain matrix.
         explanations = {run.group: explain_run(run.record) for run in runs if run.case.startswith("scratch-on")}
-        return Results(runs, [], {group: found for group, found in explanations.items() if found})
+        return Results(runs, [], {group: found for group, found in explanations.items() if found}, bugs=table())
 
     def _write(self, folder: Path) -> None:
         """The reports come last, so that they stand only if everything was written."""
@@ -221,12 +227,24 @@ class Collector:
         write_reports(self._results, folder)
 
     # In quotes, since pytest exports that class only from 8.4 on.
-    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> Generator[None]:
+        """The answer tells each cause once, so pytest lists our failures one by one only if -v or -r asks for that."""
+        option, stats = self._config.option, terminalreporter.stats
+        failures = {kind: reports for kind, reports in stats.items() if kind in ("failed", "error")}
+        if option.verbose <= 0 and option.reportchars == _DEFAULT_REPORT_CHARACTERS:
+            for kind, reports in failures.items():
+                stats[kind] = [report for report in reports if not getattr(report, "reftrain", {}).get("is_told")]
+        try:
+            yield
+        finally:
+            stats.update(failures)  # for the counts in pytest's last line
         if self._results.findings:
             from reftrain.report import terminal
 
+            lines = terminal.lines(self._results, every_run=option.verbose > 0)
             terminalreporter.section("reftrain")
-            terminalreporter.line("\n".join([*terminal.lines(self._results), "", *self._closing_lines]).rstrip())
+            terminalreporter.line("\n".join([*lines, *self._closing_lines]))
 
 
 _PATIENCE_SECONDS = 15.0

@@ -21,6 +21,7 @@ from reftrain.checks.baselines import (
     unless_the_other_is_measured,
 )
 from reftrain.checks.equivalence import same_numbers
+from reftrain.checks.known_failures import KnownFailure
 from reftrain.checks.plan import Check
 from reftrain.checks.verdict import Verdict, failed_if
 from reftrain.conformance.findings import FindingDraft
@@ -37,8 +38,13 @@ def assert_passed(verdict: Verdict) -> None:
         pytest.fail(str(verdict), pytrace=False)
 
 
-def _hand_in(verdict: Verdict, draft: FindingDraft) -> None:
+def _hand_in(verdict: Verdict, draft: FindingDraft, excuse: KnownFailure | None = None) -> None:
     draft.note(claim=verdict.claim, details=verdict.first_details)
+    if verdict.outcome == "failed":
+        draft.note(size=verdict.size, norm_error=verdict.norm_error)
+    if excuse:
+        draft.note(expected_failure=excuse.reason)
+        pytest.xfail(excuse.reason)
     if verdict.outcome == "no verdict":
         raise RunError(str(verdict))
     if verdict.outcome == "skipped":
@@ -56,20 +62,22 @@ def test_check(subject: Subject, other: Subject | None, check: Check, draft: Fin
         assert other
         _hand_in(subject.comparisons.against(other.comparisons, check.cases[0]), draft)
         return
-    for case in filter(subject.cases.__contains__, check.cases):
-        subject[case]
-        draft.show(case, subject.runs.path(case))
-    verdict, known = subject.judge(check), subject.known_failure(check)
+    try:
+        for case in filter(subject.cases.__contains__, check.cases):
+            subject[case]
+            draft.show(case, subject.runs.path(case))
+        verdict, known = subject.judge(check), subject.known_failure(check)
+    except RunError as error:
+        draft.note(upstream=[bug.name for bug in subject.recognize(check, Verdict("no verdict", [str(error)]))])
+        raise
+    draft.note(upstream=[bug.name for bug in subject.bugs_behind(check, verdict)])
     excuse = subject.excuse(check, verdict)
     if other and verdict.outcome == "skipped":
         verdict = unless_the_other_is_measured(verdict, other.judge(check).measured, other.title)
     elif other and not (verdict.passed or excuse):
         known = no_worse_than(other.judge(check), check.rule, other.title)
         excuse = known if known and known.excuses(verdict) else None
-    if excuse:
-        draft.note(claim=verdict.claim, details=[f"a known failure: {excuse.reason}", *verdict.first_details])
-        pytest.xfail(excuse.reason)
-    _hand_in(known.applied_to(verdict) if known else verdict, draft)
+    _hand_in(known.applied_to(verdict) if known and not excuse else verdict, draft, excuse)
 
 
 def test_baseline(
@@ -109,7 +117,7 @@ def test_baseline(
     failures = [str(change) for change in changes if change.standing == "failed"]
     if failures:
         advice = [*map(str, environment_changes(old, new)), f"if the change is meant: {update}"]
-        failures[0] = "\n    ".join([failures[0], *advice])
+        failures.insert(1, "\n    ".join(reversed(advice)))
     _hand_in(failed_if(failures, CLAIM), draft)
     outdated = failed_if(str(change) for change in changes if change.standing == "outdated")
     if outdated.details:

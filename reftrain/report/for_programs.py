@@ -4,21 +4,20 @@ import json
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, fields
+from typing import Any, get_args
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from reftrain import __version__
+from reftrain.checks.known_failures import Bug
+from reftrain.report.answer import Cause, answer, counted
 from reftrain.report.explanation import render as render_explanation
 from reftrain.report.outline import (
     LABEL_COLUMNS,
-    OUTCOMES,
     Entry,
     Section,
-    count,
     memory_captions,
     memory_table,
-    not_tested,
     sections,
     tally,
 )
@@ -31,13 +30,17 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 def as_json(results: Results) -> str:
     found = sections(results)
+    said, outcomes = answer(results, found), [finding.outcome for finding in results.findings]
+    lines = {label.lower().replace(" ", "_"): text for label, text in said.lines.items()}
     report = {
         "format": FORMAT,
         "reftrain": __version__,
         "outcome": results.outcome,
+        "answer": {"headline": said.headline, **lines},
+        "causes": [_cause_as_json(cause) for cause in said.causes],
         "tested": {section.group: section.tested for section in found if section.tested},
         "not_tested": results.untested,
-        "counts": dict.fromkeys(OUTCOMES, 0) | count(results.findings),
+        "counts": {outcome: outcomes.count(outcome) for outcome in get_args(Outcome)},
         "findings": [asdict(finding) for finding in results.findings],
         "runs": [_run(run) for section in found for run in section.runs],
         "changes": {section.group: section.changes for section in found if section.changes},
@@ -46,10 +49,16 @@ def as_json(results: Results) -> str:
     return json.dumps(_strict(report), indent=1, allow_nan=False) + "\n"
 
 
+def _cause_as_json(cause: Cause) -> dict[str, Any]:
+    bug = cause.bug and {field.name: getattr(cause.bug, field.name) for field in fields(Bug)}
+    told = {"title": cause.title, "harm": cause.harm, "bug": bug, "checks": len(cause.findings)}
+    return told | {"command": cause.lead.command}
+
+
 def _run(run: Figures) -> dict[str, Any]:
-    fields = {name: value for name, value in vars(run).items() if name not in ("losses", "phases")}
+    figures = {name: value for name, value in vars(run).items() if name not in ("losses", "phases")}
     phase_keys = ("name", "iteration", "peak_bytes", "resting_bytes", "owners")
-    return fields | {
+    return figures | {
         "steps": [{"iteration": iteration, "lm_loss": loss} for iteration, loss in run.losses.items()],
         "phases": [{key: getattr(phase, key) for key in phase_keys} for phase in run.phases],
     }
@@ -109,7 +118,11 @@ def _case(finding: Finding) -> Element:
     )
     if tag := _TAGS.get(finding.outcome):
         reason = finding.details[0].partition("\n")[0] if finding.details else finding.claim
-        element = SubElement(case, tag, type=finding.outcome, message=one_line(f"{finding.outcome}: {reason}"))
+        kind = (
+            "pytest.xfail" if finding.expected_failure else finding.outcome
+        )  # by which CI systems tell it from a skip
+        message = one_line(f"{finding.standing}: {finding.expected_failure or reason}")
+        element = SubElement(case, tag, type=kind, message=message)
         element.text = visible("\n".join([*finding.details, *([f"$ {finding.command}"] if finding.command else [])]))
     elif finding.details:
         SubElement(case, "system-out").text = visible("\n".join(finding.details))
@@ -124,8 +137,10 @@ _SPECIAL = re.compile(r"[\\`*_\[\]<>|&~#!$:@]|(?<=www)\.|^[-+=]|(?<=\d)[.)](?= |
 
 def as_markdown(results: Results) -> str:
     found = sections(results)
-    blocks = [f"# reftrain: {results.outcome}", f"{tally(results.findings).capitalize()}."]
-    blocks += [_text(not_tested(results.untested))] if results.untested else []
+    said = answer(results, found)
+    blocks = [f"# reftrain: {said.headline}"]
+    blocks.append("\n".join(f"- **{label}:** {_text(text, 4000)}" for label, text in said.lines.items()))
+    blocks += [f"{tally(results.findings).capitalize()}.", *map(_cause, said.causes)]
     blocks += [block for section in found for block in _blocks(section)]
     kept, room = [], _MOST_BYTES
     for block in blocks:
@@ -136,8 +151,8 @@ def as_markdown(results: Results) -> str:
     return "\n\n".join(kept) + "\n"
 
 
-def _text(text: str) -> str:
-    return _SPECIAL.sub(r"\\\g<0>", shortened(one_line(text).strip(), 1000))
+def _text(text: str, most: int = 1000) -> str:
+    return _SPECIAL.sub(r"\\\g<0>", shortened(one_line(text).strip(), most))
 
 
 def _code(text: str) -> str:
@@ -154,26 +169,37 @@ def _table(rows: Sequence[Sequence[str]], labels: int) -> str:
 
 def _blocks(section: Section) -> Iterator[str]:
     yield f"## {_text(section.group)}"
-    yield from map(_text, [*section.tested, *section.changes])
+    yield from map(_text, section.changes)
     for entry in section.entries:
-        if entry.outcome != "passed":
+        if entry.standing != "passed":
             yield _entry(entry)
     if any(run.peak_bytes for run in section.runs):
         yield _table(memory_table(section.runs), LABEL_COLUMNS)
         yield _text(" ".join(memory_captions(section.runs)))
-    if any(finding.outcome != "skipped" for finding in section.findings):
+    if section.has_a_verdict:
         yield _table([["Check", "Cases"], *([check, tally(same)] for check, same in section.checks.items())], labels=2)
     if section.explanation:
         yield "### By formula"
         yield _code(render_explanation(section.explanation))
 
 
+def _cause(cause: Cause) -> str:
+    """What is known is told in one line of what was seen."""
+    heading = f"**{cause.label.capitalize()}** {_text(cause.title)} ({counted(len(cause.findings), 'check')})"
+    if not cause.bug:
+        return _with_body(heading, cause.lead.details, cause.lead.command)
+    link = f" <{cause.bug.link}>" if cause.bug.link else ""
+    seen = [detail.partition("\n")[0] for detail in cause.lead.details[:1]]
+    return _with_body(f"{heading}. {_text(cause.bug.cure)}{link}", seen, cause.lead.command)
+
+
 def _entry(entry: Entry) -> str:
     claim = f": {_text(entry.claim)}" if entry.claim else ""
-    parts = [f"**{entry.outcome.capitalize()}** {_text(entry.subject(most_cases=6))}{claim}"]
-    if entry.details:
-        more = [f"and {len(entry.details) - 5} more"] if len(entry.details) > 5 else []
-        parts.append(_code("\n".join([*entry.details[:5], *more])))
-    if entry.command:
-        parts.append(_code(entry.command))
-    return "\n\n".join(parts)
+    heading = f"**{entry.standing.capitalize()}** {_text(entry.subject(most_cases=6))}{claim}"
+    return _with_body(heading, entry.details, entry.command)
+
+
+def _with_body(heading: str, details: list[str], command: str | None) -> str:
+    more = [f"and {len(details) - 5} more"] if len(details) > 5 else []
+    blocks = ["\n".join([*details[:5], *more]), command]
+    return "\n\n".join([heading, *(_code(block) for block in blocks if block)])

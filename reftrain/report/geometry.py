@@ -153,6 +153,8 @@ def _bar(name: str, terms: Mapping[str, int], scale: int) -> Bar:
 
 def _terms(phase: Phase) -> dict[str, int]:
     owners = {owner.replace("mxfp8", "MXFP8 weights"): size for owner, size in phase.owners.items()}
+    if owners.get("unexplained") == phase.resting_bytes:  # until Megatron has loaded, no owner is known
+        return {"at rest": phase.resting_bytes, ACTIVATIONS: phase.peak_bytes - phase.resting_bytes}
     return owners | {ACTIVATIONS: phase.peak_bytes - sum(owners.values())}
 
 

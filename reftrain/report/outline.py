@@ -4,14 +4,14 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import get_args
+from typing import Self, get_args
 
 from reftrain.checks.peaks import first_telling_step
 from reftrain.errors import cause_in, tells_of_a_broken_run
 from reftrain.record.explanation import Explanation
 from reftrain.record.model import Record, mib
 from reftrain.record.scope import Scope
-from reftrain.report.results import Figures, Finding, Outcome, Results, Run, most
+from reftrain.report.results import RED, Figures, Finding, Results, Run, Standing, most
 from reftrain.report.text import decimals_for, one_line
 
 _MOST_STEPS = 10_000
@@ -131,20 +131,32 @@ def what_was_tested(record: Record) -> str:
     return f"Tested: {subject}{device}{f', with {libraries}' if libraries else ''}."
 
 
-OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)  # the worst first
+_STANDINGS: tuple[Standing, ...] = get_args(Standing)  # the worst first
 
 
 @dataclass(frozen=True)
 class Entry:
     """Findings that say the same."""
 
-    outcome: Outcome
+    standing: Standing
     checks: list[str]
     cases: list[str]
     count: int
     claim: str | None  # None where findings share only their reason
     details: list[str]
     command: str | None
+
+    @classmethod
+    def of(cls, same: Sequence[Finding]) -> Self:
+        return cls(
+            same[0].standing,
+            checks=list(dict.fromkeys(one.check for one in same)),
+            cases=list(dict.fromkeys(one.case for one in same)),
+            count=len(same),
+            claim=_shared(one.claim for one in same),
+            details=same[0].details,
+            command=_shared(one.command for one in same),
+        )
 
     def subject(self, most_cases: int) -> str:
         checks = ", ".join(self.checks) if len(self.checks) <= 3 else f"{len(self.checks)} kinds of check"
@@ -170,7 +182,12 @@ class Section:
 
     @property
     def entries(self) -> list[Entry]:
-        return fold(self.findings)
+        """Of the findings that have no cause to be told under."""
+        return fold([finding for finding in self.findings if finding.standing not in RED])
+
+    @property
+    def has_a_verdict(self) -> bool:
+        return any(finding.standing != "skipped" for finding in self.findings)
 
 
 def sections(results: Results) -> list[Section]:
@@ -215,9 +232,9 @@ def _urgency(section: Section) -> tuple[bool, ...]:
     return "failed" not in outcomes, "no verdict" not in outcomes, not section.runs
 
 
-def count(findings: Iterable[Finding]) -> dict[Outcome, int]:
-    counts = Counter(finding.outcome for finding in findings)
-    return {outcome: counts[outcome] for outcome in OUTCOMES if counts[outcome]}
+def count(findings: Iterable[Finding]) -> dict[Standing, int]:
+    counts = Counter(finding.standing for finding in findings)
+    return {standing: counts[standing] for standing in _STANDINGS if counts[standing]}
 
 
 def tally(findings: Iterable[Finding]) -> str:
@@ -235,24 +252,13 @@ def summary(results: Results) -> str:
 
 def fold(findings: Sequence[Finding]) -> list[Entry]:
     alike = defaultdict(list)
-    for one in sorted(findings, key=lambda finding: OUTCOMES.index(finding.outcome)):
-        by_reason = one.outcome in ("skipped", "no verdict") and one.details
-        command = None if one.outcome == "passed" else one.command
-        is_broken = by_reason and one.outcome == "no verdict" and tells_of_a_broken_run(one.details[0])
+    for one in sorted(findings, key=lambda finding: _STANDINGS.index(finding.standing)):
+        by_reason = one.standing in ("skipped", "no verdict") and one.details
+        command = None if one.standing == "passed" else one.command
+        is_broken = by_reason and one.standing == "no verdict" and tells_of_a_broken_run(one.details[0])
         details = (cause_in(one.details[0]),) if is_broken else tuple(one.details)
-        alike[(one.outcome, details, None if by_reason else (one.claim, command))].append(one)
-    return [
-        Entry(
-            same[0].outcome,
-            checks=list(dict.fromkeys(one.check for one in same)),
-            cases=list(dict.fromkeys(one.case for one in same)),
-            count=len(same),
-            claim=_shared(one.claim for one in same),
-            details=same[0].details,
-            command=same[0].command if same[0].outcome == "no verdict" else _shared(one.command for one in same),
-        )
-        for same in alike.values()
-    ]
+        alike[(one.standing, details, None if by_reason else (one.claim, command))].append(one)
+    return [Entry.of(same) for same in alike.values()]
 
 
 def _shared(texts: Iterable[str | None]) -> str | None:

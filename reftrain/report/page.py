@@ -7,6 +7,7 @@ from reftrain import __version__
 from reftrain.record.explanation import Explanation
 from reftrain.record.model import mib
 from reftrain.report import explanation, geometry, outline
+from reftrain.report.answer import answer, counted
 from reftrain.report.results import Results
 from reftrain.report.text import decimals_for, visible
 
@@ -31,12 +32,14 @@ def _render(template: str, **values: object) -> str:
         explanation_text=explanation.render,
         decimals_for=decimals_for,
         mib=mib,
+        counted=counted,
         **values,
     )
 
 
 def render(results: Results) -> str:
-    return _render("page.html.jinja", results=results, sections=outline.sections(results))
+    sections = outline.sections(results)
+    return _render("page.html.jinja", results=results, sections=sections, answer=answer(results, sections))
 
 
 def render_explanation(traced: Explanation) -> str:

@@ -1,9 +1,10 @@
 """What a session of checks found. Every report is drawn from this. Imports no torch."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from reftrain.checks.known_failures import Bug
 from reftrain.record.explanation import Explanation
 from reftrain.record.model import Phase, Record
 from reftrain.record.scope import Scope
@@ -11,6 +12,9 @@ from reftrain.record.scope import Scope
 # "no verdict": a run broke, or the evidence is not enough. "unchecked": there is no baseline to compare with.
 # "outdated": a run needs much less memory than its baseline allows. "skipped": the hardware is missing.
 Outcome = Literal["failed", "no verdict", "outdated", "unchecked", "skipped", "passed"]
+# What people are shown. Scripts get an expected failure as "skipped", with its reason in a key of its own.
+Standing = Literal["failed", "no verdict", "expected to fail", "outdated", "unchecked", "skipped", "passed"]
+RED: tuple[Standing, ...] = ("failed", "no verdict", "expected to fail")  # those that have a cause
 _KINDS_OF_PHASE = ("build", "load", "first step", "later steps", "evaluation", "save")
 
 
@@ -50,6 +54,15 @@ class Finding:
     details: list[str] = field(default_factory=list)  # the earliest problem first; each may have several lines
     command: str | None = None  # reruns just this case, or makes the baseline that is wanted
     seconds: float = 0.0
+    test: str | None = None  # the id by which a known-failures file names it
+    size: float | None = None  # of a failure, in its rule's unit
+    norm_error: float | None = None
+    upstream: list[str] = field(default_factory=list)  # the names of the bugs that explain it
+    expected_failure: str | None = None  # why it is excused
+
+    @property
+    def standing(self) -> Standing:
+        return "expected to fail" if self.expected_failure else self.outcome
 
 
 @dataclass(frozen=True)
@@ -58,6 +71,8 @@ class Results:
     findings: list[Finding]
     explanations: dict[str, Explanation] = field(default_factory=dict)  # the ledger's, by group
     scopes: dict[str, Scope] = field(default_factory=dict)  # by group
+    bugs: Mapping[str, Bug] = field(default_factory=dict)  # by name; those that findings name must be here
+    selection: str = ""  # what left some tests out
 
     @property
     def untested(self) -> list[str]:

@@ -39,7 +39,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "help": "for the emulator (default: the release that suits the Megatron)",
     },
     "launcher": {"metavar": "TEXT", "help": "starts Megatron's ranks on real GPUs, such as 'srun -n {ranks} python'"},
-    "known_failures": {"metavar": "FILE", "help": "what Megatron is expected to fail; 'stock' is built in"},
+    "known_failures": {"metavar": "FILE", "help": "what Megatron is expected to fail, or 'stock' for upstream's bugs"},
     "load_fix": {"action": "store_true", "help": "run Megatron with reftrain.load_fix"},
 }
 _ONLY_FOR_MEGATRON = ("transformer_engine", "launcher", "known_failures", "against", "load_fix")

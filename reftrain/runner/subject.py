@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 from reftrain.checks.cases import Case
-from reftrain.checks.known_failures import KnownFailure
+from reftrain.checks.known_failures import Bug, KnownFailure
 from reftrain.checks.plan import Check, Judge
 from reftrain.checks.soundness import is_sound
 from reftrain.checks.verdict import Verdict
@@ -26,6 +26,7 @@ class Subject(ABC):
     cases: dict[str, Case]
     checks: list[Check]  # of the cases. Those of Equivalent are the comparisons'
     comparisons: Comparisons
+    excuses_upstream_bugs = False
 
     @abstractmethod
     def make(self, case: Case, record: Path) -> None:
@@ -46,15 +47,30 @@ class Subject(ABC):
     def known_failure(self, check: Check) -> KnownFailure | None:
         return None
 
+    def recognize(self, check: Check, verdict: Verdict) -> list[Bug]:
+        """The upstream bugs whose evidence explains all of a failure or of a crash. None, if any of it is left."""
+        return []
+
+    def _unsound_runs(self, check: Check, verdict: Verdict) -> list[tuple[Check, Verdict]]:
+        """The checks of soundness for want of which this one has no verdict."""
+        if verdict.outcome != "no verdict" or check.rule is is_sound:
+            return []
+        of_its_runs = (other for other in self.checks if other.rule is is_sound and other.cases[0] in check.cases)
+        return [(other, found) for other in of_its_runs if not (found := self.judge(other)).passed]
+
+    def bugs_behind(self, check: Check, verdict: Verdict) -> list[Bug]:
+        """A bug that ends in NaN is also behind the checks that it stopped."""
+        found = [self.recognize(*one) for one in self._unsound_runs(check, verdict) or [(check, verdict)]]
+        return list(dict.fromkeys(bug for bugs in found for bug in bugs)) if all(found) else []
+
     def excuse(self, check: Check, verdict: Verdict) -> KnownFailure | None:
-        """The known failure that this verdict is. A run that is known to end in NaN also excuses what it left open."""
+        """The known failure that this verdict is. A known NaN also excuses the checks that it stopped."""
         known = self.known_failure(check)
         if known and known.excuses(verdict):
             return known
-        if verdict.outcome != "no verdict" or check.rule is is_sound:
-            return None
-        of_its_runs = (other for other in self.checks if other.rule is is_sound and other.cases[0] in check.cases)
-        excuses = [self.excuse(other, self.judge(other)) for other in of_its_runs if not self.judge(other).passed]
+        if self.excuses_upstream_bugs and verdict.outcome == "failed" and (bugs := self.recognize(check, verdict)):
+            return KnownFailure(f"known upstream: {', '.join(bug.name for bug in bugs)}")
+        excuses = [self.excuse(*one) for one in self._unsound_runs(check, verdict)]
         return excuses[0] if excuses and all(excuses) else None
 
     def __getitem__(self, name: Arm | str) -> Record:

@@ -5,9 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from reftrain.checks.cases import Case
-from reftrain.checks.known_failures import KnownFailure
+from reftrain.checks.known_failures import Bug, KnownFailure
 from reftrain.checks.oracle import too_large_for_oracle
 from reftrain.checks.plan import Check
+from reftrain.checks.verdict import Verdict
 from reftrain.config.arms import Arm
 from reftrain.config.spec import Gather, spec_from_dict
 from reftrain.errors import RunError
@@ -17,7 +18,8 @@ from reftrain.runner.subject import Subject
 from reftrain.subjects.megatron.logs.folder import read_files
 from reftrain.subjects.megatron.suite import cases as megatron_cases
 from reftrain.subjects.megatron.suite import expectations as megatron_records
-from reftrain.subjects.megatron.suite.subject import Megatron, known_failures_of
+from reftrain.subjects.megatron.suite.evidence import Recognizer
+from reftrain.subjects.megatron.suite.subject import STOCK, Megatron, known_failures_of
 from reftrain.subjects.reference import cases as reference_cases
 from reftrain.subjects.reference import records as reference_records
 from reftrain.subjects.reference.subject import Reference
@@ -43,6 +45,7 @@ class Recorded(Subject):
         self._records = records
         self._known_failures: dict[str, KnownFailure] = {}
         self._too_large = None
+        self.excuses_upstream_bugs = known_failures == STOCK
         first = next(iter(records.values()))
         self.tier, self.scenario_name = first.labels["tier"], first.labels["scenario"]
         if first.subject == "reftrain":
@@ -62,13 +65,19 @@ class Recorded(Subject):
         self.cases = {case.name: case for case in cases}
 
     def __getitem__(self, name: Arm | str) -> Record:
+        if str(name) not in self._records:
+            raise RunError(f"there is no record of {name}")
         return self._records[str(name)]
 
     def make(self, case: Case, record: Path) -> None:
-        raise RunError(f"there is no record of {case.name}")
+        raise RunError(f"{case.name} cannot be run from records")
 
     def why_impossible(self, check: Check) -> str | None:
         return self._too_large if check.kind == "Oracle" else None
+
+    def recognize(self, check: Check, verdict: Verdict) -> list[Bug]:
+        is_megatrons = self[check.cases[-1]].subject == "megatron"
+        return Recognizer.of_records(self._judge, self.checks)(check, verdict) if is_megatrons else []
 
     def known_failure(self, check: Check) -> KnownFailure | None:
         return self._known_failures.get(str(check))

@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 from contextlib import suppress
 from dataclasses import replace
 
@@ -55,7 +57,7 @@ def printed(capsys, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("command", ["train", "explain", "compare", "baselines", "data build"])
+@pytest.mark.parametrize("command", ["train", "explain", "compare", "baselines", "known-failures", "data build"])
 def test_a_command_has_the_options_that_the_manual_gives_it(command, printed):
     offered = options_in(printed(f"{command} --help"))
     if command == "explain":
@@ -98,6 +100,13 @@ def test_the_checks_rules_and_test_ids(tmp_path):
     assert shown <= ids
 
 
+def test_the_table_of_bugs_is_the_products():
+    command = [sys.executable, "-m", "benchmarks.megatron_verdicts"]
+    made = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    assert made.startswith("| Bug |")
+    assert f"\n\n{made}\n" in MANUAL, "paste what that command prints"
+
+
 def test_a_reports_keys(printed):
     arms = "--scratch-off megatron-0.14/scratch-off --scratch-on megatron-0.14/scratch-on"
     report = json.loads(printed(f"compare --json {arms}"))
@@ -106,6 +115,7 @@ def test_a_reports_keys(printed):
     assert set(report["counts"]) == keys_under("Outcomes", "Outcome")
     rows = {first: names_in(holds) for first, holds in table("formats.md", "report.json", "Key")}
     assert set(report["findings"][0]) == rows["`findings`"]
+    assert set(report["answer"]) == rows["`answer`"]
 
 
 def test_an_explanations_keys(printed):

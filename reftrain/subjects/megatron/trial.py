@@ -97,12 +97,9 @@ def _unknown_failures(subject: Megatron, pattern: str) -> Iterator[str]:
         except RunError as error:
             broken.setdefault(str(error).partition("\n")[0], []).append(str(check))
             continue
-        if not subject.excuse(check, verdict):
-            listed = subject.known_failure(check)
-            verdict = listed.applied_to(verdict) if listed else verdict
-            if verdict.outcome in ("failed", "no verdict"):
-                size = "" if verdict.size is None else f" by {verdict.size:,.10g}"
-                yield f"{check}: {verdict.outcome}{size}: {verdict.details[0].splitlines()[0]}"
+        if verdict.outcome in ("failed", "no verdict") and not subject.bugs_behind(check, verdict):
+            size = "" if verdict.size is None else f" by {verdict.size:,.10g}"
+            yield f"{check}: {verdict.outcome}{size}: {verdict.details[0].splitlines()[0]}"
     yield from (f"{len(names)} checks, such as {names[0]}, have no run: {cause}" for cause, names in broken.items())
 
 
@@ -147,7 +144,7 @@ def trial(settings: Settings, folder: Path, checks: str) -> dict[str, list[str]]
         "Defaults that the log reader takes for flags": _misread_arguments(dump, nearest_dump),
         "What the emulator refuses": sorted(set(re.findall(r"not emulated: (.*)", logs))),
         "Triton sources that twins were not checked against": sorted(set(re.findall(r"interpreting (.*)", logs))),
-        "Failures that releases/stock.toml does not know": failures,
+        "Failures that releases/bugs.toml does not explain": failures,
         "Fingerprints that load_fix.py lacks": left_out + stops,
     }
 
@@ -160,9 +157,7 @@ def main(arguments: list[str]) -> int:
     )
     parser.add_argument("--checks", default="*", metavar="PATTERN", help="only these, such as 'memory-*'")
     options = parser.parse_args(arguments)
-    settings = Settings(
-        megatron=options.megatron, transformer_engine=options.transformer_engine, known_failures="stock"
-    )
+    settings = Settings(megatron=options.megatron, transformer_engine=options.transformer_engine)
     folder = Path(tempfile.mkdtemp(prefix="reftrain-trial-"))
     try:
         additions = trial(settings, folder, options.checks)

@@ -1,6 +1,7 @@
 """Ways in which a run once passed, or lost data, without a word."""
 
 import json
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -38,7 +39,7 @@ def test_ctrl_c_is_no_verdict_and_a_refused_run_leaves_no_report(run_pytest, tmp
 def test_reports_lead_with_what_was_tested(matrix, tmp_path):
     matrix["scratch-off"]
     done = reftrain("compare", "--scratch-off", matrix.runs.path("scratch-off"), "--report", tmp_path)
-    assert done.stdout.splitlines()[3].startswith("Tested: the reference trainer of reftrain ")
+    assert re.match(r"Tested: .* the reference trainer of reftrain ", done.stdout.splitlines()[1])
     for name in ("report.json", "junit.xml", "summary.md", "report.html"):
         assert f"CPU, with torch {torch.__version__}" in (tmp_path / name).read_text().replace("\\", ""), name
 

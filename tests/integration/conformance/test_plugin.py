@@ -140,5 +140,7 @@ def test_a_bad_option_is_refused_before_any_test(run_pytest, option, message):
 def test_a_run_that_breaks_is_no_verdict(run_pytest, tmp_path):
     (tmp_path / "job.sh").write_text(SCRIPT)
     options = ["--reftrain-launch=job.sh", "--reftrain-flags=--init-method-std 1e18", "-k", "phases-fp32"]
-    status, output = run_pytest(*SUITE, "-m", "cpu", *options)
-    assert (status, "the run fp32 broke: iteration 1" in output, "stack of rank 0" in output) == (3, True, True), output
+    for more, has_stacks in (([], False), (["-vv"], True)):  # the first v undoes the fixture's -q
+        status, output = run_pytest(*SUITE, "-m", "cpu", *options, *more)
+        assert (status, "the run fp32 broke: iteration 1" in output) == (3, True), output
+        assert ("stack of rank 0" in output) == has_stacks, output

@@ -21,7 +21,7 @@ HERE = Path(__file__).parent
 
 
 def test_on_megatron_it_loads_the_same_bits_and_passes_the_memory_rules(tmp_path):
-    settings = Settings(megatron="0.21.0", known_failures="stock")
+    settings = Settings(megatron="0.21.0")
     stock = Megatron(tmp_path / "stock", "cpu", settings, OBSERVER)
     fixed = Megatron(tmp_path / "fixed", "cpu", replace(settings, load_fix=True), OBSERVER)
     loads = {load.name: load for load in loads_of("0.21.0")}
@@ -39,7 +39,6 @@ def test_on_megatron_it_loads_the_same_bits_and_passes_the_memory_rules(tmp_path
     for rule in ("memory-load-budget", "memory-gather-cost", "memory-resume-cost", "resume-bits", "coherent-weights"):
         check = checks[f"{rule}-resume-on-overlap"]
         assert fixed.judge(check).passed, fixed.judge(check)
-        assert fixed.known_failure(check) is None
 
 
 def test_transformer_engines_adam_shares_no_state_and_keeps_what_others_set_on_it():

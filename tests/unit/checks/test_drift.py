@@ -15,7 +15,6 @@ from reftrain.config.terms import Step
 from reftrain.record.expected import Expected
 from reftrain.record.logged import Logged, Losses, Series
 from reftrain.record.model import Phase, Rank, Record, State
-from reftrain.subjects.megatron.suite.subject import known_failures_of
 
 PEAK = 10 * 2**20
 OFF = Case("off", Arm("off", overlap=False), 4)
@@ -131,15 +130,11 @@ def test_an_exact_repeat_does_not_hold_logs_with_clipping_to_equal_losses(clip, 
 
 
 @pytest.mark.parametrize(("norm", "excused"), [(5.2e-3, True), (-0.5, False), (float("nan"), False)])
-@pytest.mark.parametrize(
-    "test", ["neutral-later-scratch-on-overlap", "resume-bits-resume-off-flipped", "resume-bits-resume-on-flipped"]
-)
-def test_a_small_error_in_the_loss_does_not_excuse_a_large_one_in_the_gradient_norm(test, norm, excused):
+def test_a_small_error_in_the_loss_does_not_excuse_a_large_one_in_the_gradient_norm(norm, excused):
     def failure(norm):
         return same_bits(run("off"), run("off", losses=(0, 0, 0, 2e-4), norms=(0, 0, norm, 0)))
 
-    stock = known_failures_of("stock", "0.19.2", "cpu", built_in=True, load_fix=False, recipe="delayed")[test]
-    for known in (stock, no_worse_than(failure(5e-4), same_bits, "the base")):
-        assert known.excuses(failure(norm)) == excused
-        assert excused or known.applied_to(failure(norm)).details[0].startswith("the gradient norm is off by")
+    known = no_worse_than(failure(5e-4), same_bits, "the base")
+    assert known.excuses(failure(norm)) == excused
+    assert excused or known.applied_to(failure(norm)).details[0].startswith("the gradient norm is off by")
     assert KnownFailure("An entry that bounds only the loss.", bound=1e-3).excuses(failure(norm))

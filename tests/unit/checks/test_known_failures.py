@@ -1,9 +1,16 @@
+import math
+from dataclasses import replace
+
 import pytest
 
 from reftrain.checks.known_failures import KnownFailure, read_known_failures
 from reftrain.checks.verdict import Verdict
+from reftrain.cli import main
 from reftrain.errors import InputError
+from reftrain.report.files import write_reports
+from reftrain.report.results import Finding, Results
 from reftrain.subjects.megatron.suite.cases import cases_of, checks_of
+from tests.helpers import DATA
 
 TESTS = [str(check) for check in checks_of(cases_of("on", (), parallel=True))]
 ENTRY = """format = 2
@@ -54,7 +61,42 @@ def test_a_failure_beyond_its_bound_is_still_red(size, excused):
     assert KnownFailure("The load.").excuses(verdict)
     assert not known.excuses(Verdict("no verdict", size=size))
     if not excused:
-        assert "the known one is at most 100: The load." in known.applied_to(verdict).details[0]
+        said = "of another kind than the known one" if size is None else "the known one is at most 100"
+        assert f"{said}: The load." in "\n".join(known.applied_to(verdict).details)
+
+
+def test_a_file_that_is_written_from_a_run_excuses_it_and_nothing_worse(tmp_path, capsys, refusal):
+    failures = {
+        "memory-load-budget-resume-on": Verdict("failed", ["too high"], size=1000),
+        "pair-bits-tp-on": Verdict("failed", ["it differs"], size=1e-3, norm_error=0.1),
+        "pair-bits-pp-on": Verdict("failed", ["step 4: lm_loss is nan"], size=math.inf, norm_error=math.inf),
+        "run-sound-pp-on": Verdict("failed", ['step 4: a "KeyError" in a\\b.py:12\nits stack']),
+    }
+    findings = [
+        Finding(
+            "", test.partition("-")[0].title(), "", "", "failed", one.details, None, 0, test, one.size, one.norm_error
+        )
+        for test, one in failures.items()
+    ]
+    findings.append(Finding("", "Pair", "", "", "no verdict", test="pair-bits-scratch-on"))
+    write_reports(Results([], findings), tmp_path)
+    assert main(["known-failures", str(tmp_path), "--output", str(tmp_path / "known.toml")]) == 0
+    assert "1 test(s) have no verdict" in capsys.readouterr().err
+
+    known = read_known_failures(tmp_path / "known.toml", TESTS, "0.99.0", "gpu")
+    assert list(known) == list(failures)
+    assert all(known[test].excuses(failure) for test, failure in failures.items())
+    assert known["run-sound-pp-on"].excuses(Verdict("failed", ['step 5: a "KeyError" in a\\b.py:99']))
+    for test, worse in [
+        ("memory-load-budget-resume-on", {"size": 1100}),
+        ("pair-bits-tp-on", {"size": 3e-3}),
+        ("pair-bits-tp-on", {"norm_error": 0.3}),
+        ("pair-bits-pp-on", {"details": ["step 4: the samples differ"]}),
+        ("run-sound-pp-on", {"details": ["step 4: another crash"]}),
+    ]:
+        assert not known[test].excuses(replace(failures[test], **worse)), worse
+    older = DATA / "format-1/megatron/report.json"
+    assert "not a report.json of this release" in refusal("known-failures", older, "--output", tmp_path / "other")
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
+from reftrain.checks.known_failures import Bug
 from reftrain.config.terms import Step
 from reftrain.errors import InputError
 from reftrain.record.expected import Expected
@@ -81,15 +82,16 @@ def strict_json(text):
 
 
 def test_the_table_has_each_runs_largest_figures_and_says_how_they_came_about():
-    lines = terminal.lines(MIXED)
-    assert [line.split() for line in lines[6:10]] == [
+    lines = terminal.lines(MIXED, every_run=True)
+    lines = lines[next(index for index, line in enumerate(lines) if line.startswith("Case ")) :]
+    assert [line.split() for line in lines[1:5]] == [
         ["scratch-off", "scratch", "off", "off", "8.000", "4.000", "-"],
         ["scratch-on", "scratch", "off", "off", "7.000", "4.000", "-"],
         ["resume-on", "checkpoint", "on", "off", "9.000", "4.000", "9.000"],
         ["fp32", "scratch", "off", "off", "8.000", "4.000", "-"],
     ]
-    assert lines[11].endswith("measured; MXFP8 emulated with torch kernels.")
-    assert re.fullmatch(r"But fp32: .* measured; fp32, no MXFP8\.", lines[12])
+    assert lines[5].endswith("measured; MXFP8 emulated with torch kernels.")
+    assert re.fullmatch(r"But fp32: .* measured; fp32, no MXFP8\.", lines[6])
 
 
 @pytest.mark.parametrize("render", [lambda r: "\n".join(terminal.lines(r)), as_markdown, page.render])
@@ -103,7 +105,7 @@ def test_the_terminal_folds_what_is_alike_and_is_brief_unless_asked():
     brief, full = ("\n".join(terminal.lines(MIXED, full=full)) for full in (False, True))
     assert "UNCHECKED Drift [13 cases]: as the baseline\n    $ update" in brief
     assert "SKIPPED Memory [90 cases]\n    no CUDA" in brief
-    assert "rank 0: too high (and 1 more)\n    $ rerun it" in brief
+    assert "rank 0: too high\n    rank 1\n    $ rerun it" in brief
     assert brief.index("FAILED Memory") < brief.index("NO VERDICT") < brief.index("UNCHECKED")
     assert brief.endswith("FAILED: 1 failed, 1 no verdict, 13 unchecked, 90 skipped, 1 passed")
     for detail in ("alive: a tensor", "PASSED Memory [scratch-on]"):
@@ -129,6 +131,60 @@ def test_every_report_leads_with_the_overall_outcome(outcomes, overall, tmp_path
     assert files["summary.md"].startswith(f"# reftrain: {overall}\n")
     assert f"<h1>{overall.capitalize()}</h1>" in files["report.html"]
     assert ElementTree.fromstring(files["junit.xml"]).get("tests") == str(len(outcomes))
+
+
+BUGS = {
+    "copies": Bug("copies", "memory", "it holds copies", "0.14 on", "a load", "Use the fix.", "https://a/issues/7"),
+    "twice": Bug("twice", "small", "it rounds twice", "0.14 on", "gather, a load", "None is needed.", ""),
+}
+KNOWN = [
+    finding("passed", check="Pair"),
+    finding("failed", "a", check="Coherent", upstream=["twice"], size=1e-7, command="rerun twice"),
+    *(finding("failed", case, upstream=["copies"], size=2 * MIB, command=f"rerun {case}") for case in "bcd"),
+]
+
+
+def test_every_report_leads_with_the_same_answer():
+    results = Results([run("scratch-off")], KNOWN, bugs=BUGS)
+    answer = strict_json(for_programs.as_json(results))["answer"]
+    assert answer.pop("headline") == "failed, only on known upstream bugs"
+    assert answer["values"].startswith("Gather keeps the numbers. Right: 1 check passed, and 1 found only differences")
+    assert answer["memory"] == "Too high with a load, by up to 2.00 MiB (copies)."
+    assert answer["causes"] == "None is new. 2 known upstream: copies (issue 7), twice."
+    assert answer["to_do"] == "Use the fix."
+    shown = (
+        "\n".join(terminal.lines(results)),
+        as_github_shows(as_markdown(results)).text,
+        Page(page.render(results)).text,
+    )
+    for text in shown:
+        places = [text.index(line) for line in (*answer.values(), "it holds copies", "it rounds twice")]
+        assert places == sorted(places)
+        assert re.findall(r"rerun [a-z]+", text) == ["rerun b", "rerun twice"]
+    assert '<header class="known">' in page.render(results)
+
+
+def test_no_new_fault_is_hidden_behind_known_or_lesser_ones():
+    lesser = [finding("failed", str(n), f"claim {'x' * n}", details=["too high"]) for n in range(40)]
+    wrong = [
+        finding("failed", case, check="Pair", details=[f"step {step}: the loss is {step}.5"], command=f"rerun {case}")
+        for step, case in enumerate("yz")
+    ]
+    results = Results([], [*KNOWN, *lesser, *wrong], bugs=BUGS)
+    report = strict_json(for_programs.as_json(results))
+    assert (report["answer"]["headline"], report["answer"]["values"][:27]) == ("failed", "Wrong in Pair [y, z] (new).")
+    assert [cause["harm"] for cause in report["causes"]] == ["values", *["memory"] * 41, "small"]
+    assert (report["causes"][0]["checks"], report["causes"][0]["command"]) == (2, "rerun y")
+    assert sum(line.startswith("FAILED ") for line in terminal.lines(results)) == 41
+
+
+def test_a_known_failure_is_an_expected_failure_and_not_a_skip():
+    excused = finding("skipped", upstream=["copies"], expected_failure="known upstream: copies")
+    results = Results([], [finding("passed"), excused], bugs=BUGS)
+    lines, report = terminal.lines(results), strict_json(for_programs.as_json(results))
+    assert (lines[0], lines[-1]) == ("PASSED, with expected failures", "PASSED: 1 expected to fail, 1 passed")
+    assert (report["outcome"], report["counts"]["skipped"], len(report["counts"])) == ("passed", 1, 6)
+    assert ElementTree.fromstring(for_programs.as_junit(results)).find(".//skipped").get("type") == "pytest.xfail"
 
 
 def test_junit_counts_and_explains():
@@ -221,7 +277,7 @@ def test_control_characters_are_spelled_out_everywhere(tmp_path):
 
 
 def test_the_job_summary_stays_below_githubs_limit():
-    text = as_markdown(Results([], [finding("failed", details=[f"{n} " + "é" * 9000]) for n in range(100)]))
+    text = as_markdown(Results([], [finding("failed", claim="x" * n, details=["é" * 9000]) for n in range(100)]))
     assert MIB / 2 < len(text.encode()) < MIB
     assert text.endswith("It is in `report.html`.\n")
 

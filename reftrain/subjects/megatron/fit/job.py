@@ -18,8 +18,8 @@ from reftrain.subjects.megatron.fit.traces import CHECKPOINTS, STEPS, Trace, Tra
 from reftrain.subjects.megatron.job.job import Job
 from reftrain.subjects.megatron.job.launch import is_fine_tuning
 from reftrain.subjects.megatron.logs.arguments import Arguments
+from reftrain.subjects.megatron.releases.bugs import warnings_for
 from reftrain.subjects.megatron.releases.known import release_of
-from reftrain.subjects.megatron.releases.known_bugs import warnings_for
 from reftrain.subjects.megatron.releases.sources import Source
 
 _SIZES = tuple(f"{kind}-parallel-size" for kind in ("tensor-model", "pipeline-model", "context", "expert-model"))

@@ -31,7 +31,7 @@ from reftrain.subjects.megatron.rank.hooks import FUNCTIONS, TRAINING, Finished,
 
 _SUMS = 64
 _GAIN_SPREAD, _BIAS_SPREAD = 0.1, 0.01
-_DEFAULT_SEED = 1234  # Megatron's, whose weights the bounds in stock.toml were measured on
+_DEFAULT_SEED = 1234  # Megatron's, whose weights the sizes in the table of bugs were measured on
 _NO_KERNEL = "No dot product attention backend"  # Transformer Engine finds that out only in a step
 _NO_PACKAGE = re.compile("not installed|(pip|[Pp]lease) install")
 _REFUSALS = (AssertionError, NotImplementedError, ValueError)

@@ -1,6 +1,7 @@
 """Equivalent on Megatron: each variant's job, and the checks of checkpoints between layouts."""
 
 import math
+import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -221,6 +222,16 @@ class MegatronComparisons(Comparisons):
         except RunError as error:
             verdict = verdict_on(error)
         return replace(verdict, claim=check.rule.claim)
+
+    def failures(self, check: Check, verdict: Verdict) -> list[tuple[list[str], Verdict]]:
+        """What did not pass behind the check's verdict, each with the flags of its job."""
+        if verdict.outcome in ("passed", "skipped"):
+            return []
+        if check.name == "gradients":
+            red = (found for found in self.findings_on(check).items() if found[1].outcome in ("failed", "no verdict"))
+            return [(self.job_of(variant).words, failure) for variant, failure in red]
+        _, *savers = shlex.split((self.runs.root / f"{check.cases[0]}-saver/command").read_text())
+        return [([*savers, "--load", "DIR"], verdict)]
 
     def _judge_checkpoint(self, check: Check) -> Verdict:
         """One run saves after step 2, and goes on. A second resumes it, and a third loads it otherwise."""

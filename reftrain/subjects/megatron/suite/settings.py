@@ -61,8 +61,7 @@ def plainest(flags: Flags) -> list[str]:
 
 def _embeds_twice(flags: Flags) -> bool:
     """One rank then adds the table's two gradients in bf16, and a pipeline adds them in fp32."""
-    has_mtp = flags.get("mtp-num-layers") or any("/" in flags.get(name, "") for name in HYBRID_PATTERNS)
-    return not flags.has("untie-embeddings-and-output-weights") or bool(has_mtp)
+    return flags.ties_embeddings or flags.has_mtp
 
 
 def _setting(name: str, flags: str, claims: str = "", premise: str = "", **facts: Any) -> Setting:

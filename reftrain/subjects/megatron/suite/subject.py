@@ -11,7 +11,7 @@ from pathlib import Path
 
 from reftrain.checks.baselines import scenario_name
 from reftrain.checks.cases import Case
-from reftrain.checks.known_failures import KnownFailure, read_known_failures
+from reftrain.checks.known_failures import Bug, KnownFailure, read_known_failures
 from reftrain.checks.oracle import too_large_for_oracle
 from reftrain.checks.plan import Check
 from reftrain.checks.verdict import Verdict
@@ -50,13 +50,14 @@ from reftrain.subjects.megatron.suite.cases import (
     never_gathering,
 )
 from reftrain.subjects.megatron.suite.comparisons import MegatronComparisons
+from reftrain.subjects.megatron.suite.evidence import Recognizer, bugs_in
 from reftrain.subjects.megatron.suite.expectations import with_expectations
 from reftrain.subjects.megatron.suite.ranks import Ranks
 from reftrain.subjects.megatron.suite.scenario import Hardware, Scenario
 from reftrain.subjects.megatron.suite.settings import possible_checks
 from reftrain.trainer.checkpoint.folders import iteration_folder
 
-STOCK = Path(__file__).parents[1] / "releases/stock.toml"
+STOCK = "stock"  # in place of a file of known failures: whatever upstream's bugs explain
 _PROBING = "reftrain.subjects.megatron.rank.probing:Probing"
 _EQUIVALENTS_RUNS = "Equivalent has runs without FP8, in fp32 or bf16, since FP8 would hide what it looks for."
 
@@ -71,12 +72,11 @@ def _hardware(tier: Tier) -> Hardware:
 def known_failures_of(
     file: str | None, version: str, tier: str, *, built_in: bool, load_fix: bool, recipe: str | None
 ) -> dict[str, KnownFailure]:
-    if not file:
+    if not file or file == STOCK:
         return {}
     tests = [str(check) for check in checks_of(cases_of("on", (), parallel=True))] + possible_checks()
     device = "emulated" if tier == "cpu" else "gpu"
-    path = STOCK if file == "stock" else Path(file)
-    return read_known_failures(path, tests, version, device, built_in=built_in, load_fix=load_fix, recipe=recipe)
+    return read_known_failures(Path(file), tests, version, device, built_in=built_in, load_fix=load_fix, recipe=recipe)
 
 
 class Megatron(Subject):
@@ -130,6 +130,7 @@ class Megatron(Subject):
             load_fix=settings.load_fix,
             recipe=self.job.recipe,
         )
+        self.excuses_upstream_bugs = settings.known_failures == STOCK
         self._entry = self.job.entry
         varied = [*UNFUSED, *(self.cases["tp-on"].more_flags if parallel else ())]
         gather = "off" if self.job.why_no_gather else self.job.gather
@@ -175,6 +176,17 @@ class Megatron(Subject):
 
     def known_failure(self, check: Check) -> KnownFailure | None:
         return self._known_failures.get(str(check))
+
+    def recognize(self, check: Check, verdict: Verdict) -> list[Bug]:
+        version = self.source.version
+        if check.kind == "Equivalent":
+            return bugs_in(check, self.comparisons.failures(check, verdict), version)
+
+        def job_of(case: str) -> tuple[list[str], str]:
+            """From the scenario, since a run that crashed has no record."""
+            return self.scenario.job_of(self.cases[case]).words, version
+
+        return Recognizer(self._judge, self.checks, job_of)(check, verdict)
 
     def why_impossible(self, check: Check) -> str | None:
         if check.kind != "Oracle":

@@ -33,7 +33,12 @@ def test_stock_fails_only_what_is_known_and_every_report_says_emulated(run_pytes
     assert re.search(r"^XFAIL .*\[memory-gather-cost-resume-on\]", output, re.MULTILINE)
     for name in ("report.json", "junit.xml", "summary.md", "report.html"):
         assert "emulated" in (tmp_path / "out" / name).read_text(), name
-    findings = json.loads((tmp_path / "out/report.json").read_text())["findings"]
+    report = json.loads((tmp_path / "out/report.json").read_text())
+    bugs = "latent-tp recomputed-bias load-copies bucket-save requantized-load padded-scales"
+    assert [cause["bug"]["name"] for cause in report["causes"]] == bugs.split()
+    # With pytest's own header and last line, a default run then prints at most 60 lines besides its progress.
+    assert len(re.search(r"(?s)= reftrain =.*Reports and records", output)[0].splitlines()) <= 50
+    findings = report["findings"]
     loads = (found for found in findings if found["claim"].startswith("the load peaks"))
     budget = next("\n".join(found["details"]) for found in loads if found["outcome"] != "passed")
     assert re.search(r"(?s)optimizer/distrib_optimizer\.py:\d+.*-m reftrain\.load_fix", budget)

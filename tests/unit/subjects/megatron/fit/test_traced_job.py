@@ -107,47 +107,52 @@ def test_a_stage_gets_only_the_microbatches_that_fill_it():
 @pytest.mark.parametrize(
     ("version", "flags", "bugs"),
     [
-        ("0.14.0", "--without overlap-param-gather", "1 2 7"),
-        ("0.14.0", "--eval-iters 0 --save x", "2 3 4 7"),
-        ("0.18.2", "--eval-iters 1 --save x", "4 5 7"),
-        ("0.18.2", "--eval-iters 0 --without save --check-weight-hash-across-dp-replicas-interval 500", "4 7"),
-        ("0.19.2", "--eval-iters 0 --without save --check-weight-hash-across-dp-replicas-interval 500", "7"),
-        ("0.14.0", "--without fp8-param-gather", "7"),
-        ("0.19.2", "--load x --finetune --load-main-params-from-ckpt", "6 7"),
+        ("0.14.0", "--without overlap-param-gather", "zeroed-weights scrambled-weights"),
+        ("0.14.0", "--eval-iters 0 --save x", "scrambled-weights dirty-first-step stale-save"),
+        ("0.18.2", "--eval-iters 1 --save x", "nan-after-save stale-evaluation"),
+        (
+            "0.18.2",
+            "--eval-iters 0 --without save --check-weight-hash-across-dp-replicas-interval 500",
+            "nan-after-save",
+        ),
+        ("0.19.2", "--eval-iters 0 --without save --check-weight-hash-across-dp-replicas-interval 500", ""),
+        ("0.14.0", "--without fp8-param-gather", ""),
+        ("0.19.2", "--load x --finetune --load-main-params-from-ckpt", "streamed-masters expert-rng"),
         ("0.21.0", "--save x", ""),
-        ("0.17.1", "--fp8-recipe blockwise --save x", "7 21"),
-        ("0.17.1", "--fp8-recipe blockwise --without overlap-param-gather", "7"),
-        ("0.21.0", "--fp8-recipe delayed --without moe-grouped-gemm", "23"),
+        ("0.17.1", "--fp8-recipe blockwise --save x", "stale-transposes"),
+        ("0.17.1", "--fp8-recipe blockwise --without overlap-param-gather", ""),
+        ("0.21.0", "--fp8-recipe delayed --without moe-grouped-gemm", "delayed-load"),
         ("0.20.1", "--fp8-recipe delayed --without moe-grouped-gemm", ""),
-        ("0.21.0", "--recompute-modules mlp --without disable-bias-linear", "14"),
+        ("0.21.0", "--recompute-modules mlp --without disable-bias-linear", "recomputed-bias"),
         ("0.21.0", "--recompute-modules mlp", ""),
         ("0.21.0", "--mtp-num-layers 1 --pipeline-model-parallel-size 2", ""),
         (
             "0.21.0",
             "--mtp-num-layers 1 --pipeline-model-parallel-size 2 --without untie-embeddings-and-output-weights",
-            "20",
+            "tied-mtp-save",
         ),
-        ("0.18.2", "--eval-iters 0 --without save --mtp-num-layers 1 --calculate-per-token-loss", "7 16"),
-        ("0.21.0", "--multi-latent-attention --tensor-model-parallel-size 2 --without sequence-parallel", "13"),
+        ("0.18.2", "--eval-iters 0 --without save --mtp-num-layers 1 --calculate-per-token-loss", "mtp-per-token"),
+        ("0.21.0", "--multi-latent-attention --tensor-model-parallel-size 2 --without sequence-parallel", "latent-tp"),
         ("0.21.0", "--multi-latent-attention --tensor-model-parallel-size 2 --sequence-parallel", ""),
-        ("0.21.0", "--num-distributed-optimizer-instances 2 --pipeline-model-parallel-size 2", "15"),
+        ("0.21.0", "--num-distributed-optimizer-instances 2 --pipeline-model-parallel-size 2", "double-reduction"),
         (
             "0.21.0",
             "--num-distributed-optimizer-instances 2 --pipeline-model-parallel-size 2 --no-align-grad-reduce",
             "",
         ),
-        ("0.19.2", "--dist-ckpt-optim-fully-reshardable --save x", "7 17"),
-        ("0.20.1", "--mtp-num-layers 1 --context-parallel-size 2", "16"),
+        ("0.19.2", "--dist-ckpt-optim-fully-reshardable --save x", "scrambled-checkpoint"),
+        ("0.20.1", "--mtp-num-layers 1 --context-parallel-size 2", "mtp-context"),
         (
             "0.18.2",
             "--eval-iters 0 --without save --expert-model-parallel-size 1 --expert-tensor-parallel-size 2",
-            "7 19",
+            "dense-experts grouped-norm",
         ),
     ],
 )
 def test_warnings_follow_the_release_and_the_flags(version, flags, bugs):
     warnings = job_for([GB200, *flags.split()], version).known_bugs(version)
-    assert [warning.partition("(bug ")[2].split()[0] for warning in warnings] == bugs.split()
+    counts_in_bf16 = {"bf16-token-counts"} if version < "0.20" else set()
+    assert {warning.partition("(bug ")[2].split()[0] for warning in warnings} == {*bugs.split(), *counts_in_bf16}
 
 
 def test_an_imbalance_takes_its_tokens_from_the_other_experts():

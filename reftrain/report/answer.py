@@ -1,0 +1,227 @@
+"""The few lines with which every report leads, and the failures by cause."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import get_args
+
+from reftrain.checks.known_failures import Bug, Harm, without_numbers
+from reftrain.errors import cause_in, tells_of_a_broken_run
+from reftrain.record.model import in_mib
+from reftrain.report.outline import Entry, Section, fold
+from reftrain.report.results import RED, Finding, Results
+
+_TOO_SMALL = 1e-6  # of a weight's norm: ten times fp32's rounding
+_MOST_NAMED = 3  # causes or cures in one line
+_CRASH = re.compile(r"accepts it, and then (crashes|hangs)")
+_IN_GATHER = re.compile(r"with gather: (?!.*accepts it)")  # wrong numbers, where Equivalent gathers
+_PLACE = re.compile(r"^(rank \d|step \d|load at|save at|evaluation at)[^:]*: ")
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Findings that one upstream bug explains, or else that say the same. The one to rerun is first."""
+
+    bug: Bug | None
+    findings: list[Finding]
+
+    @property
+    def lead(self) -> Finding:
+        return self.findings[0]
+
+    @property
+    def harm(self) -> Harm:
+        return self.bug.harm if self.bug else min(map(_harm_of, self.findings), key=get_args(Harm).index)
+
+    @property
+    def is_new(self) -> bool:
+        return not self.bug and self.lead.standing == "failed"
+
+    @property
+    def label(self) -> str:
+        return "known" if self.bug else self.lead.standing
+
+    @property
+    def title(self) -> str:
+        if self.bug:
+            return f"{self.bug.name}, with {self.bug.needs}: {self.bug.effect}"
+        entry = Entry.of(self.findings)
+        return entry.subject(most_cases=3) + (f": {entry.claim}" if entry.claim else "")
+
+    @property
+    def entries(self) -> list[Entry]:
+        return fold(self.findings)
+
+
+def _is_of_memory(finding: Finding) -> bool:
+    """A baseline has losses too, and lists them first."""
+    of_bytes = finding.check == "Baseline" and "".join(finding.details[:1]).startswith("rank ")
+    return finding.check == "Memory" or of_bytes
+
+
+def _harm_of(finding: Finding) -> Harm:
+    if _is_of_memory(finding):
+        return "memory"
+    if finding.check == "Coherent" and finding.size is not None and finding.size < _TOO_SMALL:
+        return "small"
+    return "crash" if _CRASH.search("".join(finding.details[:1])) else "values"
+
+
+def _likeness(finding: Finding) -> tuple[str | None, ...]:
+    """What findings share if they have one cause, whichever case, rank and step it showed in."""
+    first_line = "".join(finding.details[:1]).partition("\n")[0]
+    if finding.standing == "no verdict":
+        return finding.standing, cause_in(first_line) if tells_of_a_broken_run(first_line) else first_line
+    said = "" if _is_of_memory(finding) else without_numbers(_PLACE.sub("", first_line))
+    return finding.standing, finding.expected_failure, finding.check, without_numbers(finding.claim), said
+
+
+def causes(results: Results) -> list[Cause]:
+    """Wrong values, crashes, memory and then what is too small to matter; of each, the new ones first."""
+    by_cause: dict[tuple[Bug | None, object], list[Finding]] = defaultdict(list)
+    red = (finding for finding in results.findings if finding.standing in RED)
+    for finding in sorted(red, key=lambda one: (RED.index(one.standing), one.size is None, len(one.upstream))):
+        for name in finding.upstream:
+            by_cause[results.bugs[name], None].append(finding)
+        if not finding.upstream:
+            by_cause[None, (finding.group, _likeness(finding))].append(finding)
+
+    def rank(cause: Cause) -> tuple[int, ...]:
+        position = list(results.bugs).index(cause.bug.name) if cause.bug else 0
+        return cause.label == "no verdict", get_args(Harm).index(cause.harm), not cause.is_new, position
+
+    return sorted((Cause(bug, findings) for (bug, _), findings in by_cause.items()), key=rank)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _listed(items: Sequence[str]) -> str:
+    more = len(items) - _MOST_NAMED
+    return "; ".join([*items[:_MOST_NAMED], *([f"and {more} more below"] if more > 0 else [])])
+
+
+def _where(cause: Cause) -> str:
+    sizes = [finding.size for finding in cause.findings if finding.size and len(finding.upstream) <= 1]
+    size = f", by up to {in_mib(max(sizes))}" if sizes and cause.harm == "memory" else ""
+    if cause.bug:
+        return f"with {cause.bug.needs}{size} ({cause.bug.name})"
+    return f"in {Entry.of(cause.findings).subject(most_cases=2)}{size}{' (new)' * cause.is_new}"
+
+
+def _state(findings: Sequence[Finding], found: Sequence[Cause], leads: dict[Harm, str], fine: str) -> str:
+    """Of one kind of check. `leads` begin the sentence on each kind of harm, and `fine` that on none."""
+    sentences = []
+    for harm, lead in leads.items():
+        places = dict.fromkeys(_where(cause) for cause in found if cause.harm == harm and cause.label != "no verdict")
+        sentences += [f"{lead} {_listed(list(places))}."] if places else []
+    passed, undecided = (sum(one.outcome == outcome for one in findings) for outcome in ("passed", "no verdict"))
+    if undecided:
+        sentences.append(f"No verdict from {counted(undecided, 'check')}.")
+    if sentences:
+        return " ".join(sentences + [f"{counted(passed, 'other check')} passed."] * bool(passed))
+    small = sum(one.standing in RED for one in findings)
+    but = f", and {small} found only differences too small to matter" if small else ""
+    return f"{fine}: {counted(passed, 'check')} passed{but}." if passed or small else "Not checked."
+
+
+def _has_only_logs(results: Results) -> bool:
+    return any(not run.record.has("states") and run.record.logged for run in results.runs)
+
+
+def _values(results: Results, found: Sequence[Cause]) -> str:
+    findings = [finding for finding in results.findings if not _is_of_memory(finding)]
+    pairs = {finding.standing for finding in findings if finding.check == "Pair"}
+    harmful = (one for cause in found if cause.harm in ("values", "crash") for one in cause.findings)
+    of_gather = any(
+        one.check not in ("Equivalent", "Oracle") or _IN_GATHER.search("".join(one.details[:1])) for one in harmful
+    )
+    agree = "passed" in pairs and pairs.isdisjoint(RED) and not of_gather
+    leads: dict[Harm, str] = {"values": "Apart from gather, wrong" if agree else "Wrong", "crash": "Crashes"}
+    gather = "With and without gather, the losses agree. " if _has_only_logs(results) else "Gather keeps the numbers. "
+    return gather * agree + _state(findings, found, leads, "Right")
+
+
+def _origins(found: Sequence[Cause]) -> str:
+    new = [cause for cause in found if cause.is_new]
+    bugs = [cause.bug for cause in found if cause.bug]
+    excused = [cause for cause in found if cause.label == "expected to fail"]
+    failures = sum(len(cause.findings) for cause in new)
+    sentences = [
+        f"{len(new)} new, in {counted(failures, 'check')}." if new else "None is new." if bugs or excused else "None."
+    ]
+    if bugs:
+        names = (bug.name + (f" ({bug.reference})" if "/issues/" in bug.link else "") for bug in bugs)
+        sentences.append(f"{len(bugs)} known upstream: {', '.join(names)}.")
+    if excused:
+        sentences.append(f"{len(excused)} excused by your known failures or your base.")
+    return " ".join(sentences)
+
+
+def _to_do(results: Results, found: Sequence[Cause]) -> Iterator[str]:
+    if any(cause.is_new for cause in found):
+        yield "Look into the new failures: each has its command below."
+    if results.outcome == "no verdict" or any(cause.label == "no verdict" for cause in found):
+        yield "Mend what left no verdict, and run again."
+    cures = list(dict.fromkeys(cause.bug.cure for cause in found if cause.bug and cause.harm != "small"))
+    yield from cures[:_MOST_NAMED]
+    if cures[_MOST_NAMED:]:
+        yield "The other cures are below."
+    if any(finding.test and finding.upstream and finding.outcome == "failed" for finding in results.findings):
+        yield "To excuse upstream's bugs, give --reftrain-known-failures=stock."
+    if any(finding.outcome == "outdated" for finding in results.findings):
+        yield "Update the outdated baselines."
+
+
+def _not_tested(results: Results, sections: Sequence[Section]) -> Iterator[str]:
+    yield from results.untested
+    if any(section.group.endswith(", emulated") for section in sections):
+        yield "real GPUs"
+    if _has_only_logs(results):
+        yield "weights and gradients, which logs do not show"
+    if results.selection:
+        yield f"whatever {results.selection} leaves out"
+    for standing, why in (("unchecked", "with no baseline"), ("skipped", "skipped")):
+        if number := sum(finding.standing == standing for finding in results.findings):
+            yield f"{counted(number, 'check')} {why}"
+
+
+def _tested(sections: Sequence[Section]) -> Iterator[str]:
+    for section in sections:
+        sentences = [said.removeprefix("Tested: ") for said in section.tested if not said.startswith("Not tested: ")]
+        sentences += ["The job was changed to run here, as listed below."] * bool(section.changes)
+        if sentences:
+            yield f"{section.group}: {' '.join(sentences)}"
+        elif any(finding.outcome in ("passed", "failed") for finding in section.findings):
+            yield f"{section.group}."
+
+
+@dataclass(frozen=True)
+class Answer:
+    headline: str  # it begins with the overall outcome
+    lines: dict[str, str]  # by label
+    causes: list[Cause]
+    is_all_known: bool  # it failed, and upstream's bugs explain all of that
+
+
+def answer(results: Results, sections: Sequence[Section]) -> Answer:
+    found = causes(results)
+    is_all_known = results.outcome == "failed" and all(one.label in ("known", "expected to fail") for one in found)
+    headline: str = results.outcome
+    if is_all_known:
+        headline += ", only on known upstream bugs"
+    elif results.outcome == "passed" and found:
+        headline += ", with expected failures"
+    lines = {
+        "Tested": " ".join(_tested(sections)) or "Nothing.",
+        "Values": _values(results, found),
+        "Memory": _state(
+            [one for one in results.findings if _is_of_memory(one)], found, {"memory": "Too high"}, "Fine"
+        ),
+        "Causes": _origins(found),
+        "To do": " ".join(_to_do(results, found)) or "Nothing.",
+        "Not tested": f"{'; '.join(_not_tested(results, sections)) or 'Nothing that was selected'}.",
+    }
+    return Answer(headline, lines, found, is_all_known)

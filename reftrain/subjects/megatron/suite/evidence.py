@@ -1,0 +1,187 @@
+"""Recognizes upstream's bugs in a failure. They explain it only if nothing of it is left over."""
+
+import math
+import re
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from functools import partial
+from itertools import combinations
+from typing import Self, get_args
+
+from reftrain.checks.known_failures import Bug, Harm
+from reftrain.checks.plan import Check, Judge
+from reftrain.checks.verdict import Verdict
+from reftrain.config.flags import Flags
+from reftrain.config.terms import Owner
+from reftrain.record.model import Phase, Rank, Record, first_forward
+from reftrain.subjects.megatron.estimate.explain import explain_run, has_load_fix
+from reftrain.subjects.megatron.logs.arguments import Arguments
+from reftrain.subjects.megatron.releases.bugs import Row, Symptom, are_met, facts_of, table
+from reftrain.subjects.megatron.releases.known import release_of_dump
+
+_LOAD_COPIES = "load-copies"
+_FORMULAS_ERROR = 0.01  # of a logged peak, which has the allocator's rounding and the libraries' first caches
+
+# Each bug that a job meets, with those of its symptoms that the job can have.
+Suspects = dict[Row, list[Symptom]]
+
+
+def _suspects(jobs: Iterable[Sequence[str]], version: str) -> Suspects:
+    """The least harmful first, so that a failure is not taken for more than it shows."""
+    facts = []
+    for flags in (Flags([], words) for words in jobs):
+        facts.append(facts_of(flags, version, flags.value("fp8-recipe") if flags.has("fp8-param-gather") else None))
+
+    def are_met_by_a_job(conditions: str) -> bool:
+        return any(are_met(conditions, of_a_job) for of_a_job in facts)
+
+    return {
+        bug: [symptom for symptom in bug.symptoms if are_met_by_a_job(symptom.conditions)]
+        for bug in sorted(table().values(), key=lambda bug: -get_args(Harm).index(bug.harm))
+        if bug.is_in(version, or_its_branch=True) and are_met_by_a_job(bug.conditions)
+    }
+
+
+def _fewest(bugs: Sequence[Row], explain_it: Callable[[Sequence[Row]], bool]) -> list[Bug]:
+    if not (bugs and explain_it(bugs)):
+        return []
+    sets = (some for count in range(1, len(bugs) + 1) for some in combinations(bugs, count))
+    return [*next(some for some in sets if explain_it(some))]
+
+
+def _is_shown(symptom: Symptom, problem: str, size: float | None) -> bool:
+    if not re.search(symptom.shows, problem.partition("\n")[0]):
+        return False
+    has_size = size is not None and math.isfinite(size)
+    return not has_size if symptom.bound is None else size is not None and size <= symptom.bound
+
+
+def _by_symptoms(check: Check, verdict: Verdict, suspects: Suspects, is_seen: Callable[[Row], bool]) -> list[Bug]:
+    """`is_seen` says whether the check's runs show a bug itself, and not just what may follow from it."""
+    problems = verdict.problems.items()
+
+    def showing(bug: Row) -> Iterator[Symptom]:
+        for symptom in suspects[bug] if verdict.outcome == "failed" or bug.harm == "crash" else ():
+            is_of_this_test = any(fnmatchcase(str(check), pattern) for pattern in symptom.tests.split())
+            is_shown = is_of_this_test and any(_is_shown(symptom, *problem) for problem in problems)
+            if is_shown and (not symptom.follows or is_seen(bug)):
+                yield symptom
+
+    shown = {bug: symptoms for bug in suspects if (symptoms := list(showing(bug)))}
+
+    def explain_it(bugs: Sequence[Row]) -> bool:
+        symptoms = [symptom for bug in bugs for symptom in shown[bug]]
+        elsewhere = max(symptom.elsewhere for symptom in symptoms)
+        # A symptom without a bound is a NaN or a crash, and then the norm has no size either.
+        norm_bound = max(math.inf if symptom.bound is None else symptom.norm_bound for symptom in symptoms)
+        return (verdict.norm_error or 0) <= norm_bound and all(
+            any(_is_shown(symptom, problem, size) for symptom in symptoms) or (size is not None and size <= elsewhere)
+            for problem, size in problems
+        )
+
+    return _fewest(list(shown), explain_it)
+
+
+def bugs_in(check: Check, failures: Iterable[tuple[Sequence[str], Verdict]], version: str) -> list[Bug]:
+    """For a check of Equivalent, which may fail in several jobs. Each is given by its flags."""
+    found = [_by_symptoms(check, verdict, _suspects([job], version), lambda bug: False) for job, verdict in failures]
+    return list(dict.fromkeys(bug for bugs in found for bug in bugs)) if all(found) else []
+
+
+def _sizes(rank: Rank) -> dict[str, int]:
+    """What each kind of copy should take, by the names in the table."""
+    owners: tuple[Owner, ...] = ("moments", "masters", "gradients")
+    moments, masters, gradients = (max(phase.owners.get(owner, 0) for phase in rank.phases) for owner in owners)
+    # Stored records may lack the count. A gradient has two bytes at least.
+    elements = (rank.audit and rank.audit.elements) or {"quantized": gradients // 2}
+    return {
+        "nothing": 0,
+        "moments": moments,
+        "moments in fp32, and again": 5 * moments,  # they may have one byte an element
+        "FP8 weights in bf16": 2 * elements.get("quantized", 0),
+        "padded scales": elements.get("quantized", 0) // 4,
+        "weights and state": 2 * sum(elements.values()) + masters + moments,
+        "two fp32 copies": 8 * sum(elements.values()),
+    }
+
+
+def _peak_without(bugs: Sequence[Row], rank: Rank, index: int) -> Phase:
+    """Only lines that held nothing before the phase count, each once, and only up to the size that they should have."""
+    phase, sizes = rank.phases[index], _sizes(rank)
+    earlier = rank.phases[: min(index, first_forward(rank.phases) + 1)]
+    taken = {alive.line for one in earlier for alive in one.alive_at_peak}
+    freed = 0
+    for holding in (holding for bug in bugs for holding in bug.holds if holding.phase == phase.name):
+        lines = [alive for alive in phase.alive_at_peak if alive.line not in taken]
+        lines = [alive for alive in lines if re.match(holding.lines, alive.line)]
+        held = sum(alive.bytes for alive in lines) - sizes[holding.beyond]
+        if held > 0:
+            freed += min(held, sizes[holding.size])
+            taken |= {alive.line for alive in lines}
+    return replace(phase, peak_bytes=phase.peak_bytes - freed)
+
+
+def _without(bugs: Sequence[Row], run: Record) -> Record:
+    """The record that a Megatron without these bugs would have left."""
+    phases = ([_peak_without(bugs, rank, index) for index in range(len(rank.phases))] for rank in run.ranks)
+    return replace(run, ranks=[replace(rank, phases=own) for rank, own in zip(run.ranks, phases, strict=True)])
+
+
+def _peaks_as_its_load_should(run: Record) -> bool:
+    """A log does not say who holds the bytes, but the formulas know how high the load's copies take the peak."""
+    explanation = explain_run(run)
+    arm = explanation and explanation.arms["resume-off" if run.expected.gather == "off" else "resume-on"]
+    peak = max((peaks.values.last_value for peaks in run.peaks), default=0)
+    return bool(arm and arm.load_peak_bytes and math.isclose(peak, arm.load_peak_bytes, rel_tol=_FORMULAS_ERROR))
+
+
+class Recognizer:
+    """For the checks of cases. `job_of` gives a case's flags, and Megatron's version."""
+
+    def __init__(self, judge: Judge, checks: Sequence[Check], job_of: Callable[[str], tuple[list[str], str]]) -> None:
+        self._judge, self._checks, self._job_of = judge, checks, job_of
+
+    @classmethod
+    def of_records(cls, judge: Judge, checks: Sequence[Check]) -> Self:
+        def job_of(case: str) -> tuple[list[str], str]:
+            run = judge.record_of(case)
+            words = shlex.split(run.labels.get("flags", "")) or Arguments(run.spec).as_launch().flags
+            version = re.match(r"\d{1,9}\.\d{1,9}(\.\d{1,9})?", run.environment.get("megatron") or "")
+            return words, version[0] if version else release_of_dump(run.spec).newest
+
+        return cls(judge, checks, job_of)
+
+    def _cases_behind(self, check: Check) -> list[str]:
+        """Its own, and those whose checkpoints they load."""
+        loads = (self._judge.cases[name].loads for name in check.cases)
+        return [*check.cases, *(load[0] for load in loads if load and load[0] in self._judge.cases)]
+
+    def _suspects(self, check: Check) -> Suspects:
+        jobs = []
+        for name in self._cases_behind(check):
+            case, (words, version) = self._judge.cases[name], self._job_of(name)
+            jobs.append([*words, *["--save", "DIR"] * case.saves, *["--load", "DIR"] * bool(case.loads)])
+        return _suspects(jobs, version)
+
+    def __call__(self, check: Check, verdict: Verdict) -> list[Bug]:
+        if verdict.outcome in ("passed", "skipped"):
+            return []
+        by_bytes = self._by_bytes(check) if check.kind == "Memory" and verdict.outcome == "failed" else []
+        return by_bytes or _by_symptoms(check, verdict, self._suspects(check), partial(self._is_seen, check))
+
+    def _is_seen(self, check: Check, bug: Row) -> bool:
+        cases = self._cases_behind(check)
+        direct = (one for one in self._checks if one.kind in ("Coherent", "Clean") and one.cases[0] in cases)
+        return any(bug in self(one, self._judge(one)) for one in direct)
+
+    def _by_bytes(self, check: Check) -> list[Bug]:
+        run = self._judge.record_of(check.cases[-1])
+        if not run.has("memory"):
+            is_of_a_load = run.resumed and check.name in ("gather-cost", "resume-cost")
+            return [table()[_LOAD_COPIES]] if is_of_a_load and _peaks_as_its_load_should(run) else []
+        if has_load_fix(run) and check.name != "save-budget":  # then the fix did not work, and that is news
+            return []
+        suspects = [bug for bug in self._suspects(check) if bug.holds]
+        return _fewest(suspects, lambda bugs: self._judge(check, partial(_without, bugs)).outcome != "failed")

@@ -1,0 +1,155 @@
+"""Upstream's bugs excuse what their evidence explains, and nothing more."""
+
+import gzip
+import math
+from dataclasses import replace
+
+import pytest
+
+from reftrain.checks.equality import loads_only_the_weights
+from reftrain.checks.plan import Check, Judge
+from reftrain.checks.verdict import Verdict, failed_with
+from reftrain.config.flags import Flags
+from reftrain.record.model import Allocation
+from reftrain.subjects.choice import Recorded, read_run
+from reftrain.subjects.megatron.releases.bugs import facts_of, table
+from reftrain.subjects.megatron.suite.cases import cases_of, checks_of
+from reftrain.subjects.megatron.suite.evidence import Recognizer, bugs_in
+from tests.helpers import DATA
+
+CASES = cases_of("reuse", (), parallel=True)
+CHECKS = {str(check): check for check in checks_of(CASES)}
+MOE = "--num-experts 4 --expert-model-parallel-size 2 --bf16 --fp8-format e4m3"
+
+
+@pytest.mark.parametrize("bug", table().values(), ids=table())
+def test_every_bug_has_known_conditions_and_bounded_evidence(bug):
+    conditions = ", ".join([bug.conditions, *(symptom.conditions for symptom in bug.symptoms)])
+    named = {fact.removeprefix("no ") for fact in conditions.replace(" or ", ", ").split(", ") if fact}
+    assert named <= facts_of(Flags([], []), "0.21.0", None).keys()
+    assert bug.symptoms or bug.holds
+    for symptom in bug.symptoms:
+        assert symptom.shows if symptom.bound is None else math.isfinite(symptom.bound)
+        assert math.isfinite(symptom.elsewhere + symptom.norm_bound)
+
+
+@pytest.fixture(scope="module")
+def resumed(tmp_path_factory):
+    path = tmp_path_factory.mktemp("stored") / "record.json"
+    path.write_bytes(gzip.decompress((DATA / "format-1/megatron/record.json.gz").read_bytes()))
+    return read_run(path)
+
+
+@pytest.mark.parametrize(
+    ("line", "size", "excused"),
+    [
+        ("training/checkpointing.py:1", 0, True),
+        ("training/checkpointing.py:1", 500_000_000, False),
+        ("training/checkpointing.py:1", 100_000, False),  # less than the bug's own copies
+        ("core/fp8_utils.py:1 from dist_checkpointing/utils.py:1", 500_000_000, False),
+        ("optimizer/distrib_optimizer.py:1", 100_000, False),
+    ],
+)
+def test_a_load_is_excused_only_for_the_lines_and_sizes_of_its_copies(resumed, line, size, excused):
+    def holding_more(phase):
+        alive = [Allocation(line, 1, size), *phase.alive_at_peak]
+        return (
+            replace(phase, peak_bytes=phase.peak_bytes + size, alive_at_peak=alive) if phase.name == "load" else phase
+        )
+
+    run = replace(resumed, ranks=[replace(rank, phases=[*map(holding_more, rank.phases)]) for rank in resumed.ranks])
+    subject, check = Recorded({"resume-on": run, "scratch-on": run}, "stock"), CHECKS["memory-load-budget-resume-on"]
+    verdict = subject.judge(check)
+    assert (verdict.outcome, bool(subject.excuse(check, verdict))) == ("failed", excused)
+
+
+class Told(Judge):
+    """It has verdicts, and no runs."""
+
+    def __init__(self, verdicts):
+        super().__init__(CASES, None)
+        self.verdicts = verdicts
+
+    def __call__(self, check):
+        return self.verdicts.get(str(check), Verdict("passed"))
+
+
+def recognized(test, verdicts, version, recipe="mxfp8"):
+    judge = Told(verdicts)
+
+    def job_of(name):
+        case = judge.cases[name]
+        return [*MOE.split(), "--fp8-recipe", recipe, *case.arm.flags, *case.more_flags], version
+
+    return [bug.name for bug in Recognizer(judge, list(CHECKS.values()), job_of)(CHECKS[test], verdicts[test])]
+
+
+@pytest.mark.parametrize(
+    ("version", "tensor", "error", "bugs"),
+    [
+        ("0.14.0", "experts", 0.025, ["expert-masters"]),
+        ("0.14.0", "experts", 1.4, []),  # random weights
+        ("0.14.0", "linear_qkv", 0.025, []),
+        ("0.21.0", "experts", 0.025, []),  # it has come back
+    ],
+)
+def test_a_fine_tune_is_excused_only_for_fp8s_rounding_of_the_experts(resumed, version, tensor, error, bugs):
+    saved = resumed.state("load")
+    name = next(name for name in saved.tensors if name.startswith("master.") and tensor in name)
+    fresh = {name: [0.0] * 8 if name.startswith("exp_avg") else sketch for name, sketch in saved.sketches.items()}
+    loaded = replace(
+        saved,
+        progress={"iteration": 3, "optimizer_steps": 0, "scheduled_samples": 0},
+        tensors=saved.tensors | {name: "other"},
+        sketches=fresh | {name: [value * (1 + error) for value in saved.sketches[name]]},
+    )
+    saver, run = replace(resumed, states=[replace(saved, event="save")]), replace(resumed, states=[loaded])
+    test = "resume-weights-resume-on-no-optim"
+    verdict = loads_only_the_weights(saver, run, case=Told({}).cases["resume-on-no-optim"])
+    assert verdict.size == pytest.approx(error)
+    assert recognized(test, {test: verdict}, version) == bugs
+
+
+@pytest.mark.parametrize(
+    ("stale", "norm", "bugs"),
+    [(0.02, 1.4, ["stale-save"]), (0.02, 30, []), (0.02, math.nan, []), (50, 1.4, []), (None, 1.4, [])],
+)
+def test_what_follows_from_a_bug_is_excused_only_where_the_bug_shows(stale, norm, bugs):
+    verdicts = {"pair-bits-saver-on": Verdict("failed", ["the loss differs"], size=5e-3, norm_error=norm)}
+    if stale:
+        problem = "rank 0, step 4 (after save at step 3): a weight differs from what the masters give"
+        verdicts["coherent-weights-saver-on"] = failed_with({problem: stale})
+    assert recognized("pair-bits-saver-on", verdicts, "0.17.1") == bugs
+
+
+@pytest.mark.parametrize(("norm", "bugs"), [(5.2e-3, ["evaluation-amax"]), (0.5, [])])
+def test_a_small_error_in_the_loss_does_not_excuse_a_large_one_in_the_norm(norm, bugs):
+    test = "neutral-later-scratch-on-overlap"
+    assert recognized(test, {test: Verdict("failed", ["x"], size=2e-4, norm_error=norm)}, "0.21.0", "delayed") == bugs
+
+
+LATENT = "--multi-latent-attention --tensor-model-parallel-size 2"
+COPIES = {"the copies of the gradient of layers.0.linear_kv_down_proj.weight differ": 0.92}
+EXPERTS = {"the gradient of layers.0.mlp.experts.linear_fc1.weight differs": 2.0}
+RECOMPUTED = "--recompute-modules mlp"
+POP = "IndexError: pop from empty list (megatron/core/pipeline_parallel/schedules.py:9)"
+
+
+@pytest.mark.parametrize(
+    ("version", "flags", "problems", "norm", "bugs"),
+    [
+        ("0.21.0", LATENT, COPIES, 0.02, ["latent-tp"]),
+        ("0.99.0", LATENT, COPIES, 0.02, ["latent-tp"]),
+        ("0.21.0", LATENT, COPIES, 0.5, []),
+        ("0.21.0", LATENT, COPIES | {"the gradient of output_layer.weight differs": 2.0}, 0.02, []),
+        ("0.21.0", LATENT, {"the gradient of output_layer.weight differs": 0.1}, 0.02, []),
+        ("0.21.0", f"{LATENT} --sequence-parallel", COPIES, 0.02, []),
+        ("0.19.0", "--num-experts 4 --expert-tensor-parallel-size 2", EXPERTS, 0, ["dense-experts"]),  # as dev
+        ("0.19.2", "--num-experts 4 --expert-tensor-parallel-size 2", EXPERTS, 0, []),
+        ("0.21.0", RECOMPUTED, {POP: None}, None, ["recomputed-bias"]),
+        ("0.21.0", RECOMPUTED, {"KeyError: 1 (megatron/core/pipeline_parallel/schedules.py:9)": None}, None, []),
+    ],
+)
+def test_equivalent_is_excused_only_for_the_bugs_setting_tensors_and_crash_site(version, flags, problems, norm, bugs):
+    check, failure = Check("Equivalent", "gradients", None, ("any",)), replace(failed_with(problems), norm_error=norm)
+    assert [bug.name for bug in bugs_in(check, [(flags.split(), failure)], version)] == bugs
