@@ -1,7 +1,8 @@
-"""Times `reftrain explain --megatron`, and compares its load peaks with those of the bug report.
+"""Times `reftrain explain --megatron`, and compares its peaks with those of the bug report and of an H100.
 
     python -m benchmarks.traced_targets report CHECKOUT_OF_0.14     the report's four resume rows, and the load fix
     python -m benchmarks.traced_targets time LAUNCH_FILE SOURCE     seconds and memory, with no trace in the cache
+    python -m benchmarks.traced_targets reserved CHECKOUT           replayed peaks beside an H100's, at d98e8a6
 
 It needs psutil. The memory is the largest sum of proportional set sizes, so that shared pages count once.
 """
@@ -13,18 +14,34 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from benchmarks.common import parser_for
+from benchmarks.common import fetch, job_of, parser_for, print_table, run_traces
+from reftrain.subjects.megatron.fit.allocator import replay
 from reftrain.subjects.megatron.releases.sources import cache_folder
 from reftrain.subjects.scenarios import GB200
 
 EXPLAIN = [sys.executable, "-m", "reftrain", "explain"]
 REPORTED = {"resume-off": 60_718, "resume-on": 65_063}
 NO_OVERLAP = ["--without", "overlap-grad-reduce", "--without", "overlap-param-gather"]
+JOBS = Path(__file__).parents[1] / "tests/data/allocator"
+EXPANDABLE = "expandable_segments:True"
+# In MiB, on rank 0 of six steps with Transformer Engine 2.12: the H100's total less what lay outside the allocator,
+# and max_memory_reserved() by the allocator's settings. None stands for running out of memory.
+H100 = 81_079
+MEASURED: dict[str, tuple[int, dict[str, int | None]]] = {
+    "edge-dense": (H100 - 2_882, {"": None}),
+    "near-dense": (H100 - 2_882, {"": 74_790}),
+    "dense-small": (H100 - 2_882, {"": 11_646, EXPANDABLE: 11_524}),
+    "dense-pp": (H100 - 1_900, {"": 6_728, EXPANDABLE: 6_244}),
+    "moe-fp8-ep": (H100 - 3_218, {"": 7_068, EXPANDABLE: 6_820}),
+    "deterministic": (H100 - 2_818, {"": 20_728}),
+    "gelu": (H100 - 2_882, {"": 4_306}),
+}
 
 
 def arms(source: str, *more: str) -> dict[str, Any]:
@@ -44,6 +61,25 @@ def report(checkout: str) -> None:
         arm = arms(source, "--load-fix")["resume-on"]
         load, rest, peak = (arm[figure] / 2**20 for figure in ("load_peak_bytes", "resident_bytes", "peak_bytes"))
         print(f"{source} with the load fix: load {load:,.0f}, at rest {rest:,.0f}, the run's peak {peak:,.0f}")
+
+
+def reserved(checkout: str) -> None:
+    megatron = fetch(checkout)
+    jobs = {name: job_of([str(JOBS / f"{name}.sh")], megatron) for name in MEASURED}
+    traces = [job.trace(name, 0, gathers=job.gathers) for name, job in jobs.items()]
+    rows = [["Job", "Allocator", "Measured MiB", "Replayed MiB", "Error"]]
+    for name, outcome in zip(jobs, run_traces(megatron, "h100", traces, engine="2.12.0"), strict=True):
+        if not (outcome.footprint and outcome.footprint.history):
+            sys.exit(f"{name} was not traced: {outcome.failure}")
+        unsaved = tuple(phase for phase in outcome.footprint.history.phases if phase.name != "save")
+        budget, peaks = MEASURED[name]
+        for settings, measured in peaks.items():
+            found = replay(replace(outcome.footprint.history, phases=unsaved, settings=(settings,)), budget << 20)
+            replayed = found.reserved_bytes >> 20 if found.runs else None
+            figures = [f"{peak:,}" if peak else "out of memory" for peak in (measured, replayed)]
+            error = f"{replayed / measured - 1:+.1%}" if measured and replayed else ""
+            rows.append([name, settings or "default", *figures, error])
+    print_table(rows, labels=2)
 
 
 def proportional_bytes(process: psutil.Process) -> int:
@@ -74,12 +110,15 @@ def main() -> None:
     parser = parser_for(__doc__)
     actions = parser.add_subparsers(dest="action", required=True)
     actions.add_parser("report").add_argument("checkout", metavar="CHECKOUT_OF_0.14")
+    actions.add_parser("reserved").add_argument("checkout", metavar="CHECKOUT")
     timing = actions.add_parser("time")
     timing.add_argument("launch_file", metavar="LAUNCH_FILE")
     timing.add_argument("source", metavar="SOURCE")
     options = parser.parse_args()
     if options.action == "report":
         report(options.checkout)
+    elif options.action == "reserved":
+        reserved(options.checkout)
     else:
         timed(options.launch_file, options.source)
 

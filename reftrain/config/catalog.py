@@ -245,7 +245,7 @@ amount   | values                  | decoupled-lr decoupled-min-lr start-weight-
                                      lr-wsd-decay-iters lr-wsd-decay-samples
 text     | values tuning           | lr-wsd-decay-style
 words    | batch                   | rampup-batch-size step-batch-size-schedule
--        | batch                   | eval-global-batch-size eval-micro-batch-size
+count    | batch                   | eval-global-batch-size eval-micro-batch-size
 -        | values side_effects     | skip-train overlap-param-gather-with-optimizer-step
 -        | values                  | lr-* min-lr-* decoupled-* adam-* weight-decay-* train-* eval-*
 -        | tuning                  | muon-* lion-* sgd-* optimizer-offload-fraction pin-cpu-*

@@ -3,6 +3,7 @@
 Kernels run when they are launched, so streams and events have nothing to order. Only collectives are late.
 """
 
+import itertools
 import sys
 import time
 import traceback
@@ -22,14 +23,25 @@ from reftrain.emulator.refusal import refuse, refusing
 from reftrain.emulator.tensors import monkeypatch, share_storage
 
 CUDA_VERSION = "13.0"
+_STREAMS = 32
 
 
 def _nothing(*args: object, **kwargs: object) -> None:
     return None
 
 
+def _wait_for_gpu(*args: object) -> None:
+    if MEMORY.log:
+        MEMORY.log.caught_up()
+
+
+def _synchronize(device: object = None) -> None:
+    nccl.land_everything()
+    _wait_for_gpu()
+
+
 class _NoEffect:
-    """A device guard, or a stream used as one."""
+    """A device guard."""
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         pass
@@ -58,12 +70,26 @@ class Event:
     def query(self) -> bool:
         return True
 
-    wait = synchronize = _nothing
+    wait = _nothing
+    synchronize = _wait_for_gpu
 
 
-class Stream(_NoEffect):
+class Stream:
     cuda_stream = 0
     device = GPU
+    _made = itertools.count()
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        # The allocator keeps each stream's blocks apart. torch hands out the same few streams round and round.
+        self.number = 1 + next(self._made) % _STREAMS
+
+    def __enter__(self) -> Self:
+        self._context = _StreamContext(self)
+        self._context.__enter__()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._context.__exit__()
 
     def record_event(self, event: Event | None = None) -> Event:
         event = event or Event()
@@ -77,16 +103,20 @@ class Stream(_NoEffect):
     def priority_range() -> tuple[int, int]:
         return 0, -3
 
-    wait_stream = wait_event = synchronize = _nothing
+    wait_stream = wait_event = _nothing
+    synchronize = _wait_for_gpu
 
 
 _DEFAULT_STREAM = Stream()
+_DEFAULT_STREAM.number = 0
 _current_stream = _DEFAULT_STREAM
 
 
 def _set_stream(stream: Stream | None) -> None:
     global _current_stream
     _current_stream = stream or _current_stream
+    if MEMORY.log:
+        MEMORY.log.stream = _current_stream.number
 
 
 class _StreamContext:
@@ -210,7 +240,7 @@ def install(properties: Properties) -> None:
         device=_NoEffect,
         get_device_properties=lambda device=None: properties,
         is_bf16_supported=lambda including_emulation=True: True,
-        synchronize=lambda device=None: nccl.land_everything(),
+        synchronize=_synchronize,
         Event=Event,
         Stream=Stream,
         stream=_StreamContext,

@@ -313,6 +313,14 @@ class DeviceMemory(LiveBytesMeter):
                 if storage is not None:
                     self.place(storage)
 
+    def record_stream(self, storage: UntypedStorage, stream: int) -> None:
+        if self.log and (live := self._live.get(id(storage))):
+            self.log.used_on(stream, live.number)
+
+    def stream_of(self, storage: UntypedStorage) -> int:
+        live = self._live.get(id(storage))
+        return self.log.stream_of(live.number) if self.log and live else 0
+
     def storages(self) -> int:
         return len(self._live)
 

@@ -233,7 +233,7 @@ def install() -> None:
         is_cpu=property(lambda self: _device(self).type == "cpu"),
         get_device=lambda self: 0 if on_gpu(self) else -1,
         pin_memory=lambda self: self.clone(),
-        record_stream=lambda self, stream: None,
+        record_stream=lambda self, stream: MEMORY.record_stream(storage_of(self), stream.number),
         __deepcopy__=_deepcopy,
         _make_wrapper_subclass=staticmethod(_accepting_gpu(Tensor._make_wrapper_subclass, follows_argument=False)),
     )

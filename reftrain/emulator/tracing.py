@@ -1,7 +1,7 @@
 """A trace is one rank of a world of any size, in which every peer sends this rank what this rank sends itself."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -29,8 +29,24 @@ _USES: dict[str, Use] = {
 }
 
 
-def _repeat(shard: Tensor, output: Tensor, times: int) -> None:
-    output.detach().view(times, shard.numel()).copy_(shard.detach().flatten().clone())
+def _repeat(output: Tensor, shard: Tensor, rank: int, size: int) -> None:
+    output.view(size, shard.numel()).copy_(shard.flatten().clone())
+
+
+def _repeat_own_rows(output: Tensor, source: Tensor, rank: int, size: int, counts: Sequence[int]) -> None:
+    counts = list(counts) or [len(source) // size] * size
+    own = source.narrow(0, int(sum(counts[:rank])), int(counts[rank]))
+    if own.numel() * size == output.numel():
+        _repeat(output, own, rank, size)
+
+
+def _reduce(output: Tensor, source: Tensor, rank: int, size: int, operation: Any) -> None:
+    """The source is the output itself, or has a part for each rank."""
+    if source.numel() > output.numel():
+        source = source.view(size, -1)[rank]
+    name = operation.op.name
+    result = source * size if name == "SUM" else source**size if name == "PRODUCT" else source.clone()
+    output.copy_(result.reshape(output.shape))
 
 
 class MirroredGroup(ProcessGroupNCCL):
@@ -68,18 +84,43 @@ class MirroredGroup(ProcessGroupNCCL):
                 plan.finish([own] * len(plan.expects))
         return Work([])
 
-    # Every layer makes these two, and a plan for each of many peers takes long.
+    # These are frequent, and a plan for each of many peers takes long.
+    def allreduce(self, tensors: list[Tensor], opts: Any) -> Work:  # type: ignore[override]
+        self.note("collectives")
+        for tensor in tensors:
+            self._compute(_reduce, tensor, tensor, opts.reduceOp)
+        return Work([])
+
+    def reduce_scatter_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
+        self.note("collectives")
+        for output, whole in zip(outputs, inputs, strict=True):
+            self._compute(_reduce, output, whole, opts.reduceOp)
+        return Work([])
+
     def all_gather_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
         self.note("collectives")
         for output, shard in zip(outputs, inputs, strict=True):
-            if not (is_hollow(output) or is_hollow(shard)):
-                unseen(_repeat, shard, output, self.size())
+            self._compute(_repeat, output, shard)
         return Work([])
 
-    def all_to_all_single(self, output: Tensor, *args: Any, **kwargs: Any) -> Work:  # type: ignore[override]
+    def all_to_all_single(
+        self, output: Tensor, source: Tensor, output_rows: Sequence[int], source_rows: Sequence[int], opts: Any = None
+    ) -> Work:
         self.note("all-to-all")
-        return Work([]) if is_hollow(output) else super().all_to_all_single(output, *args, **kwargs)
+        self._compute(_repeat_own_rows, output, source, source_rows)
+        return Work([])
 
+    def broadcast(self, *arguments: object, **options: object) -> Work:
+        self.note("collectives")
+        return Work([])
+
+    def _compute(self, operation: Callable[..., None], output: Tensor, source: Tensor, *more: object) -> None:
+        if not (is_hollow(output) or is_hollow(source)):
+            unseen(lambda: operation(output.detach(), source.detach(), self.rank(), self.size(), *more))
+
+    barrier = broadcast
+    allreduce_coalesced = allreduce
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     alltoall_base = all_to_all_single
 

@@ -10,10 +10,12 @@ from typing import Literal
 
 from reftrain.config.terms import PhaseName
 
-# Bytes, a stream, and one of the two values below, or else which block is freed: of those alive with these bytes on
+# Bytes, a stream, and one of the values below, or else which block is freed: of those alive with these bytes on
 # this stream, 0 is the newest, 1 the one before it, and so on. No event names another, so events can be repeated.
 Event = tuple[int, int, int]
 ALLOCATE, EMPTY_CACHE = -1, -2
+# The block that is freed next was used on a second stream. It cannot be used again until the GPU has caught up.
+HOLD_BACK, CATCH_UP = -3, -4
 _PACKED = struct.Struct("<qii")
 
 
@@ -33,6 +35,8 @@ class EventLog:
         self.stream = 0
         self._kinds: dict[int, tuple[int, int]] = {}
         self._alive: dict[tuple[int, int], list[int]] = defaultdict(list)
+        self._shared: set[int] = set()
+        self._holds_back = False
 
     def allocated(self, number: int, size: int) -> None:
         if size:
@@ -45,7 +49,22 @@ class EventLog:
             alive = self._alive[kind]
             index = bisect_left(alive, number)
             del alive[index]
+            if number in self._shared:
+                self._holds_back = True
+                self.events.append((0, 0, HOLD_BACK))
             self.events.append((*kind, len(alive) - index))
+
+    def stream_of(self, number: int) -> int:
+        return self._kinds.get(number, (0, 0))[1]
+
+    def used_on(self, stream: int, number: int) -> None:
+        if self.stream_of(number) != stream:
+            self._shared.add(number)
+
+    def caught_up(self) -> None:
+        if self._holds_back:
+            self._holds_back = False
+            self.events.append((0, 0, CATCH_UP))
 
     def emptied_cache(self) -> None:
         self.events.append((0, 0, EMPTY_CACHE))

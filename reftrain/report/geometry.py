@@ -201,7 +201,7 @@ def legend(bars: Iterable[Bar]) -> dict[str, str]:
 
 TIMELINE_WIDTH, TIMELINE_HEIGHT = 480, 150
 # Each kind of phase has a width of its own, so that arms and stages line up.
-_SHARES = {"build": 1, "load": 2, "step": 4, "save": 1}
+_SHARES = {"build": 1, "load": 2, "step": 4, "evaluation": 2, "save": 1}
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from reftrain.record.allocations import ALLOCATE, CATCH_UP, HOLD_BACK
+
 SCRIPT = """
 import json, resource, torch, torch.distributed as dist
 import reftrain.emulator
@@ -62,6 +64,14 @@ torch.autograd.grad(output, packed, gradient, retain_graph=True)
 observe("Mamba's backward pass", lambda: torch.autograd.grad(output, packed, gradient, retain_graph=True))
 observe("freed", lambda: square.untyped_storage().resize_(0))
 
+meter.log.events.clear()
+with torch.cuda.stream(side := torch.cuda.Stream()):
+    on_the_side = torch.empty(7, dtype=torch.uint8, device="cuda")
+on_the_side.record_stream(torch.cuda.current_stream())
+del on_the_side
+torch.cuda.synchronize()
+seen["streams"] = [[size, stream == side.number, action] for size, stream, action in meter.log.events]
+
 dist.init_process_group("nccl", rank=700, world_size=4096)
 counts = (torch.arange(2**16, device="cuda").view(-1, 4) % 4 < 3).sum(0)
 gathered = counts.new_empty(4096 * 4)
@@ -102,6 +112,7 @@ def test_a_trace_counts_as_a_gpu_would_and_refuses_a_size_that_it_cannot_know():
         "Mamba": [164 * MIB, 64 * MIB],
         "Mamba's backward pass": [pytest.approx(422 * MIB, rel=0.01), 4096 * 10304 * 2],
         "freed": [0, -4 * MIB],
+        "streams": [[7, True, ALLOCATE], [0, False, HOLD_BACK], [7, True, 0], [0, False, CATCH_UP]],
         "integers": [[2**26, 2**26, 2**26, 0], [2**14, 2**14, 2**14, 0], 2**19],
     }
     assert done.returncode == 3

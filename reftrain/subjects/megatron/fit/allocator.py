@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 
 from reftrain.config.terms import PhaseName
-from reftrain.record.allocations import ALLOCATE, EMPTY_CACHE, Event, History, PhaseEvents, unpack
+from reftrain.record.allocations import ALLOCATE, CATCH_UP, EMPTY_CACHE, HOLD_BACK, Event, History, PhaseEvents, unpack
 
 _MIB = 1 << 20
 _SMALLEST_BLOCK = 512
@@ -30,6 +30,8 @@ _WITHOUT_EFFECT = re.compile(r"pinned_\w+:.*|(release_lock_on_cudamalloc|graph_c
 # Microbatches, and then steps, are repeated until so many in a row have reserved nothing new.
 _CALM_MICROBATCHES, _CALM_STEPS = 8, 4
 _MOST_STEPS = 16
+# Or until they have taken so many events. Long ones have shuffled their blocks well after a few repeats.
+_MOST_STEADY_EVENTS, _MOST_STEP_EVENTS = 50_000, 200_000
 _POINTS = 40  # of a phase's timeline
 
 
@@ -178,17 +180,31 @@ class Allocator:
         self._kinds: dict[tuple[int, int], tuple[int, _Pool, list[_Block]]] = {}
         self._lowest_address = _ADDRESSES
         self._large_requests = 0
+        self._held_back: list[tuple[_Block, _Pool]] = []
+        self._holds_next = False
 
     def run(self, events: Iterable[Event]) -> None:
         for asked, stream, action in events:
-            if action == EMPTY_CACHE:
+            if asked:
+                size, pool, alive = self._kinds.get((asked, stream)) or self._new_kind(asked, stream)
+                if action == ALLOCATE:
+                    alive.append(self._allocate(size, pool))
+                elif alive:
+                    block = alive.pop(-1 - action if action < len(alive) else 0)
+                    if self._holds_next:
+                        self._held_back.append((block, pool))
+                    else:
+                        pool.add(block, self._large_requests)
+            elif action == CATCH_UP:
+                self._catch_up()
+            elif action == EMPTY_CACHE:
                 self._empty_cache()
-                continue
-            size, pool, alive = self._kinds.get((asked, stream)) or self._new_kind(asked, stream)
-            if action == ALLOCATE:
-                alive.append(self._allocate(size, pool))
-            elif alive:
-                pool.add(alive.pop(-1 - action if action < len(alive) else 0), self._large_requests)
+            self._holds_next = action == HOLD_BACK
+
+    def _catch_up(self) -> None:
+        while self._held_back:
+            block, pool = self._held_back.pop()
+            pool.add(block, self._large_requests)
 
     def _new_kind(self, asked: int, stream: int) -> tuple[int, _Pool, list[_Block]]:
         power = asked.bit_length() - 1
@@ -276,6 +292,7 @@ class Allocator:
         self.reserved -= block.size
 
     def _empty_cache(self) -> None:
+        self._catch_up()
         for pool in self._pools.values():
             for _, _, block in list(pool.free):
                 if self._settings.expandable:
@@ -343,19 +360,22 @@ def _undoing(events: Iterable[Event]) -> list[Event]:
     """What brings the blocks that are alive after `events` back to those before, so that repeats add no bytes."""
     surplus: dict[tuple[int, int], int] = defaultdict(int)
     for (size, stream, action), count in Counter(events).items():
-        surplus[size, stream] += count if action == ALLOCATE else 0 if action == EMPTY_CACHE else -count
+        if size:
+            surplus[size, stream] += count if action == ALLOCATE else -count
     frees = [(*kind, 0) for kind, count in surplus.items() for _ in range(count)]
     return frees + [(*kind, ALLOCATE) for kind, count in surplus.items() for _ in range(-count)]
 
 
 class _Phase:
     def __init__(self, traced: PhaseEvents) -> None:
-        self.name, self._repeats = traced.name, traced.repeats
+        self.name = traced.name
         events = unpack(traced.packed)
         start, end = traced.steady
         self._first, self._rest = events[:start], events[start:]
         self._steady = events[start:end] + _undoing(events[start:end])
+        self._repeats = min(traced.repeats, max(1, _MOST_STEADY_EVENTS // (len(self._steady) + 1)))
         self._undoing = _undoing(events)
+        self._length = len(events) + self._repeats * len(self._steady)
 
     def run(self, allocator: Allocator, timeline: list[int]) -> None:
         points = -(-(len(self._first) + len(self._rest) + 1) // _POINTS)
@@ -363,9 +383,12 @@ class _Phase:
         _until_calm(allocator, partial(allocator.run, self._steady), self._repeats, _CALM_MICROBATCHES)
         self._draw(allocator, self._rest, points, timeline)
 
-    def run_and_undo(self, allocator: Allocator) -> None:
-        self.run(allocator, [])
-        allocator.run(self._undoing)
+    def repeat(self, allocator: Allocator, calm: int) -> None:
+        def run_and_undo() -> None:
+            self.run(allocator, [])
+            allocator.run(self._undoing)
+
+        _until_calm(allocator, run_and_undo, min(_MOST_STEPS, _MOST_STEP_EVENTS // (self._length + 1)), calm)
 
     @staticmethod
     def _draw(allocator: Allocator, events: list[Event], in_a_point: int, timeline: list[int]) -> None:
@@ -409,12 +432,12 @@ def _replay(history: History, budget: float, *, as_fraction: bool) -> Replay:
         for phase in phases:
             timeline.append([])
             if phase is later_step:
-                _until_calm(allocator, partial(phase.run_and_undo, allocator), _MOST_STEPS, _CALM_STEPS)
+                phase.repeat(allocator, _CALM_STEPS)
             phase.run(allocator, timeline[-1])
             timeline[-1].append(allocator.reserved)
         if later_step and later_step is not phases[-1]:  # training goes on in what an evaluation or a save leaves
             phase = later_step
-            _until_calm(allocator, partial(phase.run_and_undo, allocator), _MOST_STEPS, 1)
+            phase.repeat(allocator, calm=1)
     except _OutOfMemoryError:
         return Replay(allocator.peak, timeline, phase.name)
     return Replay(allocator.peak, timeline)

@@ -10,6 +10,7 @@ import os
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.distributed.checkpoint import Metadata, filesystem, utils
@@ -42,6 +43,7 @@ def install(folder: Path) -> None:
     for name in ("validation", "state_dict_utils", "strategies.fully_parallel"):
         monkeypatch(_module(name), validate_sharding_integrity=_nothing)
     _keep_what_is_not_a_tensor(folder)
+    _share_among_few()
     _write_nothing()
     _read_nothing(folder)
 
@@ -70,6 +72,21 @@ def _keep_what_is_not_a_tensor(folder: Path) -> None:
 
     serialization.save_preprocess = preprocess_and_store
     serialization.save_config = _nothing
+
+
+def _share_among_few() -> None:
+    """Each shard goes to the rank with the least so far. So no more ranks get one than there are shards."""
+    strategies = _module("strategies.fully_parallel")
+    distribute = strategies.determine_main_replica_uniform_distribution
+
+    def gather_from_few(gathered: list[Any], shards: list[Any], **options: object) -> None:
+        gathered[:] = [shards] * min(len(gathered), len(shards) + 1)
+
+    def among_few(*arguments: Any, **options: Any) -> Any:
+        with mock.patch.object(torch.distributed, "all_gather_object", gather_from_few):
+            return distribute(*arguments, **options)
+
+    strategies.determine_main_replica_uniform_distribution = among_few
 
 
 def _write_nothing() -> None:

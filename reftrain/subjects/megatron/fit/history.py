@@ -1,14 +1,18 @@
 """Cuts a traced rank's allocations into phases, and finds the microbatches that stand for those left out."""
 
 import functools
+import inspect
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from itertools import accumulate
 from typing import Any
 
+from torch import Tensor
+
 from reftrain.config.terms import PhaseName
-from reftrain.emulator.device import MEMORY
+from reftrain.emulator.device import MEMORY, storage_of
 from reftrain.record.allocations import ALLOCATE, PhaseEvents, pack
 from reftrain.subjects.megatron.fit.traces import ALLOCATOR_VARIABLES, TracerSettings
 
@@ -36,28 +40,48 @@ class PhaseLog:
 
     def watch_the_schedule(self) -> None:
         schedules = import_module("megatron.core.pipeline_parallel.schedules")
-        self._after(schedules, "forward_step", lambda options: self._passed(forward=True, backward=False))
-        self._after(schedules, "backward_step", lambda options: self._passed(forward=False, backward=True))
+        self._after(schedules, "forward_step", lambda given: self._passed(forward=True, backward=False))
+        self._after(schedules, "backward_step", lambda given: self._passed(forward=False, backward=True))
+        if combined := sys.modules.get("megatron.core.pipeline_parallel.combined_1f1b"):
+            self._after(combined, "combined_forward_backward_step", self._passed_together)
+
+    def watch_gradients(self, chunks: Sequence[Any]) -> None:
+        """Megatron may wrap the model on a stream of its own. Autograd then hands each gradient over to that one."""
+
+        def hand_over(stream: int, gradient: Tensor) -> None:
+            MEMORY.record_stream(storage_of(gradient), stream)
+
+        for parameter in (parameter for chunk in chunks for parameter in chunk.parameters()):
+            buffer = getattr(parameter, "main_grad", None)
+            if buffer is not None and (stream := MEMORY.stream_of(storage_of(buffer))):
+                parameter.register_hook(functools.partial(hand_over, stream))
 
     @staticmethod
     def _after(module: Any, name: str, hear: Callable[[dict[str, Any]], None]) -> None:
         function = getattr(module, name)
+        names = list(inspect.signature(function).parameters)
 
         @functools.wraps(function)
         def watched(*arguments: Any, **options: Any) -> Any:
             result = function(*arguments, **options)
-            hear(options)
+            hear(dict(zip(names, arguments, strict=False)) | options)
             return result
 
         setattr(module, name, watched)
 
+    def _passed_together(self, given: dict[str, Any]) -> None:
+        self._passed(forward=given.get("f_model") is not None, backward=given.get("b_model") is not None)
+
     def _passed(self, *, forward: bool, backward: bool) -> None:
+        if forward:  # the host runs only so far ahead of the GPU, even if it never waits
+            self._log.caught_up()
         if backward and (forward or self._follows_a_forward):
             self._steady_ends.append(len(self._log.events))
         self._follows_a_forward = not backward
 
     def end_phase(self, name: PhaseName, chunks: int) -> tuple[PhaseEvents, list[int]]:
         """Also returns the allocated bytes over time. The model has a chunk for each virtual stage."""
+        self._log.caught_up()
         events, self._log.events = self._log.events, []
         ends, self._steady_ends = self._steady_ends, []
         changes = (size if action == ALLOCATE else -size for size, _, action in events)

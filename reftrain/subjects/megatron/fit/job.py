@@ -14,7 +14,7 @@ from reftrain.config.launch_files.command import Launch
 from reftrain.config.resolve import vocabulary
 from reftrain.errors import InputError
 from reftrain.subjects.megatron.fit.replaced import nearest_form, unbounded
-from reftrain.subjects.megatron.fit.traces import CHECKPOINTS, STEPS, Trace, TracerSettings
+from reftrain.subjects.megatron.fit.traces import ALLOCATOR_VARIABLES, CHECKPOINTS, STEPS, Trace, TracerSettings
 from reftrain.subjects.megatron.job.job import Job
 from reftrain.subjects.megatron.job.launch import is_fine_tuning
 from reftrain.subjects.megatron.logs.arguments import Arguments
@@ -26,6 +26,7 @@ _SIZES = tuple(f"{kind}-parallel-size" for kind in ("tensor-model", "pipeline-mo
 _VIRTUAL = ("num-layers-per-virtual-pipeline-stage", "num-virtual-stages-per-pipeline-rank")
 _GROUP = "microbatch-group-size-per-virtual-pipeline-stage"
 _SCHEDULE = "step-batch-size-schedule"  # its largest batch is traced
+_BATCHES = (_SCHEDULE, "eval-micro-batch-size")
 _REQUIRED = ("num-layers", "hidden-size", "num-attention-heads", "seq-length", "micro-batch-size")
 _GPT2_VOCABULARY = 50_257
 _OURS = f"""--mock-data --split 100,0,0 --tokenizer-type NullTokenizer --num-workers 0 --lr 1e-4
@@ -45,7 +46,11 @@ class TracedJob(Job):
 
     @property
     def environment(self) -> dict[str, str]:
-        return {"CUDA_DEVICE_MAX_CONNECTIONS": os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "1")} | super().environment
+        environment = {"CUDA_DEVICE_MAX_CONNECTIONS": os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "1")}
+        for name in ALLOCATOR_VARIABLES:
+            if unknown.as_shell_sees(self.launch.exported.get(name, "")) is None:
+                environment[name] = f"{name}:unknown"  # no such option can be replayed
+        return environment | super().environment
 
     def known_bugs(self, version: str) -> list[str]:
         return warnings_for(self.given, version, gathered=self.recipe if self.gathers else None)
@@ -101,6 +106,12 @@ class TracedJob(Job):
         is_interleaved |= self._hybrid_pattern.count("|") >= self.stages > 1
         return int(self.given.get(_GROUP, self.stages)) if is_interleaved else None
 
+    @property
+    def _whole_batch(self) -> int:
+        scheduled = re.findall(r":(\d{1,9})", " ".join(self.given.get(_SCHEDULE, [])))
+        least = self.replicas * self.given.get("micro-batch-size")
+        return max(map(int, scheduled)) if scheduled else int(self.given.get("global-batch-size", least))
+
     def _batch(self, stage: int) -> tuple[int, int]:
         """The traced batch, and the microbatches that it lacks. Once all are in flight, more add no tensors."""
         if in_a_round := self._in_a_round:
@@ -109,11 +120,24 @@ class TracedJob(Job):
         else:
             enough = self.stages - stage + 1
         samples = self.replicas * self.given.get("micro-batch-size")
-        scheduled = re.findall(r":(\d{1,9})", " ".join(self.given.get(_SCHEDULE, [])))
-        batch = max(map(int, scheduled)) if scheduled else self.given.get("global-batch-size", samples)
+        batch = self._whole_batch
         if batch % samples or self.given.has("defer-embedding-wgrad-compute"):
             return batch, 0
         return min(batch, enough * samples), max(0, batch // samples - enough)
+
+    def _evaluation(self) -> tuple[list[str], int]:
+        """Its flags, and the batch to which the rank cuts it. A microbatch leaves little to the next one."""
+        known = Flags(self.given.words(), without(*self.given.doubts()))
+        shares = re.findall(r"[\d.]+", known.get("split", "1,1"))
+        has_data = any(share.strip("0.") for share in shares[1:])
+        if not (has_data and (known.value("eval-iters") or known.has("full-validation"))):
+            return [], 0
+        words = f"--split 90,10,0 --eval-iters 1 --eval-interval {STEPS}".split()
+        microbatch = known.get("eval-micro-batch-size", known.get("micro-batch-size"))
+        batch = known.get("eval-global-batch-size", self._whole_batch)
+        if known.has("eval-micro-batch-size") or known.has("eval-global-batch-size"):  # older releases lack both
+            words += ["--eval-micro-batch-size", str(microbatch), "--eval-global-batch-size", str(batch)]
+        return words, min(batch, (self._in_a_round or 2) * microbatch * self.replicas)
 
     def parsing(self) -> Trace:
         """It stops when Megatron's parser has seen the flags."""
@@ -124,7 +148,8 @@ class TracedJob(Job):
     def trace(self, title: str, stage: int, *, gathers: bool, saver: Trace | None = None, **settings: Any) -> Trace:
         batch, lacking = self._batch(stage)
         settings |= {"microbatches_left_out": lacking, "in_a_round": self._in_a_round or 1}
-        job = self.with_flags(["--global-batch-size", str(batch)]).with_gather(gathers)
+        evaluation, settings["evaluation_batch"] = self._evaluation()
+        job = self.with_flags(["--global-batch-size", str(batch)], evaluation).with_gather(gathers)
         if saver:
             loading = ["--load", CHECKPOINTS, *(["--finetune"] if self.fine_tunes else [])]
             # The job is taken to resume its own checkpoint, so one that saves no optimizer loads none.
@@ -142,7 +167,7 @@ def read_job(launch: Launch, arguments: Sequence[str], megatron: Source) -> Trac
     typed = job.flags
     if sharded := typed.tagged(Tag.FSDP):
         raise InputError(f"--{sharded[0]}: FSDP cannot be traced. Without its flags, the answer is for another job")
-    doubts = {name: why for name, why in typed.doubts().items() if name == _SCHEDULE or not _is_ignored(name)}
+    doubts = {name: why for name, why in typed.doubts().items() if name in _BATCHES or not _is_ignored(name)}
     missing = doubts | {name: "it is not given" for name in _REQUIRED if not typed.has(name)}
     if any(map(typed.has, catalog.HYBRID_PATTERNS)) and "num-layers" not in doubts:  # the pattern counts them
         missing.pop("num-layers", None)

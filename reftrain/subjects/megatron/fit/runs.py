@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
+from itertools import chain
 from pathlib import Path
 from typing import Self
 
@@ -45,7 +46,9 @@ class Tracing:
         make_folder(self._root, "the cache (REFTRAIN_CACHE moves it)")
         self._lock = FileLock(f"{self._root}.lock")
         self._folders: dict[Trace, Path] = {}
-        self._outcomes: dict[Trace, Outcome] = {}  # of earlier calls
+        self._outcomes: dict[Trace, Outcome] = {}
+        self._peers: dict[tuple[Trace, int], Trace] = {}
+        self._heaviest: dict[Trace, Trace] = {}
         self._stamps: dict[Trace, str | None] = {}
         with ExitStack() as held, self._lock:
             self._remove_leftovers()
@@ -97,14 +100,40 @@ class Tracing:
         return self._root / hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:24]
 
     def log(self, trace: Trace) -> Path:
+        trace = self._heaviest.get(trace, trace)
         return self._entry(trace) / f"rank{trace.settings.rank}.log"
 
     def run(self, traces: Sequence[Trace], progress: ShowProgress) -> list[Outcome]:
-        """A trace comes after its saver. `progress` hears how many are done, and which are running."""
-        outcomes = {trace: self._outcomes[trace] for trace in traces if trace in self._outcomes}
+        """A trace comes after its saver, in this call or an earlier one. Its outcome is its stage's heaviest rank's.
+
+        `progress` hears how many are done, and which are running.
+        """
+        self._finish(traces, progress)
+        peers = {trace: [self._on(rank, trace) for rank in self._outcomes[trace].other_ranks] for trace in traces}
+        self._finish([*chain(*peers.values())], lambda done, running: progress(len(traces), running))
+        for trace in traces:
+            self._heaviest[trace] = max([trace, *peers[trace]], key=self._weight)
+        return [self._outcomes[self._heaviest[trace]] for trace in traces]
+
+    def _on(self, rank: int, trace: Trace) -> Trace:
+        saver = trace.saver and self._on(rank, trace.saver)
+        moved = replace(trace, title=f"{trace.title}, rank {rank}", settings=replace(trace.settings, rank=rank))
+        return self._peers.setdefault((trace, rank), replace(moved, saver=saver))
+
+    def _weight(self, trace: Trace) -> tuple[bool, int]:
+        """A failure outweighs any peak."""
+        outcome = self._outcomes[trace]
+        return bool(outcome.failure), (outcome.footprint.peak_bytes or 0) if outcome.footprint else sys.maxsize
+
+    def _finish(self, traces: Sequence[Trace], progress: ShowProgress) -> None:
+        outcomes = self._outcomes
         running: dict[Trace, Supervisor] = {}
+
+        def report() -> None:
+            progress(sum(trace in outcomes for trace in traces), [trace.title for trace in running])
+
         with ExitStack() as supervisors:
-            while len(outcomes) < len(traces):
+            while any(trace not in outcomes for trace in traces):
                 for trace in traces:
                     saved = outcomes.get(trace.saver) if trace.saver else Outcome()
                     if not saved or trace in outcomes or trace in running:
@@ -115,17 +144,15 @@ class Tracing:
                         outcomes[trace] = read_outcome(self._folders[trace])
                     elif len(running) < min(len(os.sched_getaffinity(0)), _MOST_AT_ONCE):
                         running[trace] = supervisors.enter_context(Supervisor(self._folders[trace]))
-                        progress(len(outcomes), [other.title for other in running])
+                        report()
                         self._start(trace, running[trace])
                 for trace, supervisor in list(running.items()):
                     if outcome := self._outcome(trace, supervisor):
                         outcomes[trace] = outcome
                         del running[trace]
                         self._remember(trace, outcome)
-                progress(len(outcomes), [trace.title for trace in running])
+                report()
                 time.sleep(POLL_SECONDS if running else 0)
-        self._outcomes |= outcomes
-        return [outcomes[trace] for trace in traces]
 
     def _recall(self, trace: Trace) -> bool:
         """Gives the trace its scratch folder, and fills that if the cache has an answer that still holds."""

@@ -45,7 +45,7 @@ def _routing_map(tokens: int, counts: tuple[int, ...]) -> Tensor:
 
 
 def route_evenly(router: Any, imbalance: float) -> None:
-    """A traced router has no scores to go by. The rank is the first of its group, so it owns the first experts."""
+    """A traced router has no scores to go by. The traced rank's own experts are the favoured ones."""
     routing = router.TopKRouter.routing
 
     @functools.wraps(routing)
@@ -56,6 +56,8 @@ def route_evenly(router: Any, imbalance: float) -> None:
         tokens, experts = routing_map.shape
         local = experts // config.expert_model_parallel_size
         counts = tokens_per_expert(tokens, experts, config.moe_router_topk, local, imbalance)
+        before_own = local * import_module("megatron.core.parallel_state").get_expert_model_parallel_rank()
+        counts = counts[local : local + before_own] + counts[:local] + counts[local + before_own :]
         if config.moe_expert_capacity_factor is not None:
             capacity = math.ceil(tokens * config.moe_router_topk / experts * config.moe_expert_capacity_factor)
             counts = [min(count, capacity) for count in counts]

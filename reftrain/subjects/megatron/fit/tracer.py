@@ -23,7 +23,7 @@ from reftrain.probe.meter import Live
 from reftrain.probe.recorder import PhaseMemory
 from reftrain.record.allocations import History, PhaseEvents
 from reftrain.record.explanation import ACTIVATIONS, LIBRARIES, Footprint
-from reftrain.subjects.megatron.fit import checkpoint, inputs, stand_ins
+from reftrain.subjects.megatron.fit import checkpoint, inputs, peers, stand_ins
 from reftrain.subjects.megatron.fit.history import PhaseLog, allocator_settings
 from reftrain.subjects.megatron.fit.traces import (
     CHECKPOINTS,
@@ -136,6 +136,7 @@ class Tracer(Listener):
         self._phase: PhaseName = "build"
         self._vocabulary: int | None = None
         self._unrecognized: list[str] = []
+        self._other_ranks: list[int] = []
         self._adapter = MegatronAdapter(folder, 0, None)
         self._memory = PhaseMemory(MEMORY)
         self._log = PhaseLog(settings)
@@ -147,12 +148,12 @@ class Tracer(Listener):
 
     def attached(self, training: Any, missing: Sequence[PhaseName]) -> None:
         for phase in missing:
-            refuse_unless(
-                phase == "evaluation", f"a trace of a Megatron whose training module has no {FUNCTIONS[phase]}"
-            )
+            is_needless = phase == "evaluation" and not self._settings.evaluation_batch
+            refuse_unless(is_needless, f"a trace of a Megatron whose training module has no {FUNCTIONS[phase]}")
         self._get_args = training.get_args
         self._watch_the_parser()
         checkpoint.install(self.folder / CHECKPOINTS)
+        peers.install(training)
         stand_ins.answer_for_neighbours(training.get_args)
         stand_ins.route_evenly(import_module("megatron.core.transformer.moe.router"), self._settings.imbalance)
         self._log.watch_the_schedule()
@@ -177,6 +178,7 @@ class Tracer(Listener):
             os.path.exists(word)
         # Only some stages read data, and the others would hear from rank 0 that there is any.
         self._get_args().do_train = True
+        self._get_args().do_valid = bool(self._settings.evaluation_batch)
 
     def loading(self, model: Model) -> None:
         if self._memory.phases:
@@ -187,9 +189,11 @@ class Tracer(Listener):
         modules = (module for chunk in self._adapter.chunks for module in chunk.modules())
         self._vocabulary = next((module.vocab_size for module in modules if hasattr(module, "vocab_size")), None)
         stand_ins.insist_on_tokens(self._adapter.chunks)
+        self._log.watch_gradients(self._adapter.chunks)
         self._end("build")
         if self._settings.until in ("parse", "build"):
             raise Finished
+        self._other_ranks = peers.heaviest_ranks(model.optimizer)
 
     def built(self, model: Model) -> None:
         self.loading(model)  # which ends the build, if no load has
@@ -197,10 +201,15 @@ class Tracer(Listener):
 
     def phase_started(self, phase: PhaseName) -> None:
         self._phase = phase
+        if phase == "evaluation":
+            args = vars(self._get_args())
+            name = "eval_global_batch_size" if "eval_global_batch_size" in args else "global_batch_size"
+            self._outside_evaluation = {name: args[name]}
+            args[name] = self._settings.evaluation_batch
 
     def phase_ended(self, phase: PhaseName, result: Result) -> None:
         if phase == "evaluation":
-            return
+            vars(self._get_args()).update(self._outside_evaluation)
         if phase == "step":
             self._adapter.iteration += 1
         self._end(phase)
@@ -237,7 +246,9 @@ class Tracer(Listener):
                 history=History(tuple(self._events), allocator_settings()),
                 communicators=list(COMMUNICATORS.values()),
             )
-        outcome = Outcome(footprint, failure, self._unrecognized, self._vocabulary, load_fix.left_out())
+        outcome = Outcome(
+            footprint, failure, self._unrecognized, self._vocabulary, load_fix.left_out(), self._other_ranks
+        )
         (self.folder / OUTCOME).write_bytes(msgspec.json.encode(outcome))
         inputs.write(self.folder)
 
@@ -253,7 +264,7 @@ class Tracer(Listener):
         settings, held = self._get_args(), self._adapter.held()
         weights = "bf16" if settings.bf16 else "fp16" if settings.fp16 else "fp32"
         terms = Terms(held, weights, "FP4" if getattr(settings, "fp4", None) else "FP8")
-        if phase != "save":
+        if phase not in ("evaluation", "save"):
             self._resting = terms.at_rest(MEMORY.alive())
         if phase == "load":
             at_peak = self._loading = terms.while_loading(MEMORY.at_peak(), self._resting)

@@ -21,6 +21,7 @@ class TracerSettings:
     imbalance: float = 1.0
     microbatches_left_out: int = 0  # of each step
     in_a_round: int = 1  # the microbatches after which the schedule repeats itself
+    evaluation_batch: int = 0  # none if the job never evaluates
     until: str = "save"  # or "parse", "build" or "load"
     flags_without_values: list[str] = field(default_factory=list)  # the parser is only asked if it knows them
 
@@ -51,6 +52,7 @@ class Outcome:
     unrecognized: list[str] = field(default_factory=list)  # by Megatron's parser: flags, some with their value
     vocabulary: int | None = None  # with its padding
     left_out: list[str] = field(default_factory=list)  # the load fix's repairs that did not know Megatron's code
+    other_ranks: list[int] = field(default_factory=list)  # of the same stage, which may need more
 
 
 def read_outcome(folder: Path) -> Outcome:

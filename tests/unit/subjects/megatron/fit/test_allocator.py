@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from reftrain.record.allocations import ALLOCATE, EMPTY_CACHE, EventLog, History, PhaseEvents, pack
+from reftrain.record.allocations import ALLOCATE, CATCH_UP, EMPTY_CACHE, HOLD_BACK, EventLog, History, PhaseEvents, pack
 from reftrain.subjects.megatron.fit.allocator import Allocator, least_budget, not_replayed, read_settings, replay
 
 MIB = 2**20
@@ -72,6 +72,13 @@ def test_cached_segments_go_back_before_a_job_fails_unless_a_block_pins_them():
     assert replay(history(pinned), 249 * MIB).fails_in == "step"
     assert replay(history(pinned, EXPANDABLE), 160 * MIB).runs
     assert replay(history(pinned, "max_split_size_mb:64"), 160 * MIB).runs
+
+
+def test_a_block_that_another_stream_used_returns_when_the_gpu_catches_up_or_memory_runs_short():
+    held = [new(100), (0, 0, HOLD_BACK), free(100)]
+    assert reserved([*held, new(100)]) == 200
+    assert reserved([*held, (0, 0, CATCH_UP), new(100)]) == 100
+    assert replay(history([*held, new(100)]), 100 * MIB).runs
 
 
 def test_a_fraction_is_checked_against_a_whole_segment_where_a_page_would_do():
