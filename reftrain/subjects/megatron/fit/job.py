@@ -27,6 +27,7 @@ _VIRTUAL = ("num-layers-per-virtual-pipeline-stage", "num-virtual-stages-per-pip
 _GROUP = "microbatch-group-size-per-virtual-pipeline-stage"
 _SCHEDULE = "step-batch-size-schedule"  # its largest batch is traced
 _BATCHES = (_SCHEDULE, "eval-micro-batch-size")
+_EVALUATION = ("split", "eval-iters", "full-validation", "eval-micro-batch-size", "eval-global-batch-size")
 _REQUIRED = ("num-layers", "hidden-size", "num-attention-heads", "seq-length", "micro-batch-size")
 _GPT2_VOCABULARY = 50_257
 _OURS = f"""--mock-data --split 100,0,0 --tokenizer-type NullTokenizer --num-workers 0 --lr 1e-4
@@ -127,13 +128,14 @@ class TracedJob(Job):
 
     def _evaluation(self) -> tuple[list[str], int]:
         """Its flags, and the batch to which the rank cuts it. A microbatch leaves little to the next one."""
-        known = Flags(self.given.words(), without(*self.given.doubts()))
+        certain = [name for name in _EVALUATION if name not in self.given.doubts()]
+        known = Flags([word for name in certain for word in self.given.words_of(name)], [])
         shares = re.findall(r"[\d.]+", known.get("split", "1,1"))
         has_data = any(share.strip("0.") for share in shares[1:])
         if not (has_data and (known.value("eval-iters") or known.has("full-validation"))):
             return [], 0
         words = f"--split 90,10,0 --eval-iters 1 --eval-interval {STEPS}".split()
-        microbatch = known.get("eval-micro-batch-size", known.get("micro-batch-size"))
+        microbatch = known.get("eval-micro-batch-size", self.given.get("micro-batch-size"))
         batch = known.get("eval-global-batch-size", self._whole_batch)
         if known.has("eval-micro-batch-size") or known.has("eval-global-batch-size"):  # older releases lack both
             words += ["--eval-micro-batch-size", str(microbatch), "--eval-global-batch-size", str(batch)]

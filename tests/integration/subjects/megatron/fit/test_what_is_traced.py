@@ -22,6 +22,11 @@ def job_of(flags):
     return read_job(*launch_from_arguments(arguments, {}), sources.megatron_source("0.21.0", print))
 
 
+def script_of(folder, first_line, flags):
+    (folder / "job.sh").write_text(f"{first_line}\ntorchrun pretrain_gpt.py {' '.join(MODEL.split())} {flags}")
+    return read_job(read_launch(folder / "job.sh", {}), ["--ranks", "8"], sources.megatron_source("0.21.0", print))
+
+
 @pytest.fixture(scope="module")
 def tracing(tmp_path_factory):
     megatron = sources.megatron_source("0.21.0", print)
@@ -60,6 +65,11 @@ def test_a_job_that_never_evaluates_is_traced_without(flags):
     assert first_stage("").settings.evaluation_batch == 8
 
 
+def test_a_job_whose_split_is_not_known_is_taken_to_evaluate(tmp_path):
+    job = script_of(tmp_path, "", "--split $SPLIT --data-path $DATA")
+    assert job.trace("", 0, gathers=False).settings.evaluation_batch == 8
+
+
 def test_a_pipelines_events_give_its_peaks_and_a_steady_microbatch(tracing):
     trace = first_stage("--pipeline-model-parallel-size 2 --global-batch-size 40 --eval-iters 0")
     (traced,) = footprints(tracing, replace(trace, environment={"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}))
@@ -89,7 +99,5 @@ def test_under_muon_the_rank_with_the_most_is_traced(tracing):
 
 
 def test_allocator_settings_that_the_script_works_out_are_not_taken_for_none(tmp_path):
-    script = f"export PYTORCH_CUDA_ALLOC_CONF=$(cat settings)\ntorchrun pretrain_gpt.py {' '.join(MODEL.split())}"
-    (tmp_path / "job.sh").write_text(script)
-    job = read_job(read_launch(tmp_path / "job.sh", {}), ["--ranks", "8"], sources.megatron_source("0.21.0", print))
+    job = script_of(tmp_path, "export PYTORCH_CUDA_ALLOC_CONF=$(cat settings)", "")
     assert job.environment["PYTORCH_CUDA_ALLOC_CONF"] == "PYTORCH_CUDA_ALLOC_CONF:unknown"
