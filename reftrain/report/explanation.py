@@ -120,8 +120,6 @@ def render(explanation: Explanation) -> str:
     stacks = explanation.stacks()
     largest = max(sum(terms.values()) for terms in stacks.values())
     decimals = decimals_for(largest)
-    labels = {"resident_bytes": "At rest", "load_peak_bytes": "Load peak", "peak_bytes": "Peak"}
-    sources = [f"{labels[figure]}: {how}." for figure, how in explanation.figures.items()]
     heading = [f"{explanation.trainer}, on the fullest of {explanation.ranks:,} ranks"]
     figures = [heading, _table(explanation, decimals), list(_picture(stacks, largest, decimals))]
     verdict = [wrapped(paragraph) for paragraph in explanation.verdict.split("\n")]
@@ -138,6 +136,8 @@ def render(explanation: Explanation) -> str:
         ]
     else:
         sections = [*figures, *verdict]
+        labels = {"resident_bytes": "At rest", "load_peak_bytes": "Load peak", "peak_bytes": "Peak"}
+        sources = [f"{labels[figure]}: {how}." for figure, how in explanation.figures.items()]
     sections.append(wrapped(" ".join(sources + explanation.notes)))
     sections += [[explanation.advice]] if explanation.advice else []
     return "\n\n".join("\n".join(lines) for lines in sections)

@@ -10,6 +10,7 @@ from pathlib import Path
 from reftrain.config.arms import FOUR_ARMS
 from reftrain.config.flags import without
 from reftrain.errors import InputError, ReftrainError, RunError
+from reftrain.record.explanation import Footprint
 from reftrain.report.terminal import showing_progress
 from reftrain.subjects.megatron.fit.job import TracedJob
 from reftrain.subjects.megatron.fit.outside import Machine
@@ -67,6 +68,12 @@ def _with_only_the_fixed_load(trace: Trace) -> Trace:
     return replace(trace, title=f"{trace.title}, load fix", load_fix=True, settings=settings)
 
 
+def _with_communicators_of(fresh: Footprint, resumed: Footprint) -> Footprint:
+    """A resumed rank is traced only until it goes on as a fresh one does, which may use more groups."""
+    by_group = {(used.group, *used.nearby): used for used in (*resumed.communicators, *fresh.communicators)}
+    return replace(resumed, communicators=list(by_group.values()))
+
+
 class Asker:
     def __init__(self, tracing: Tracing, machine: Machine) -> None:
         self._tracing, self.machine = tracing, machine
@@ -83,6 +90,8 @@ class Asker:
         ranks, doubts = [], []
         for trace in traces:
             footprint, failure = self.outcomes[trace].footprint, self.outcomes[trace].failure
+            if footprint and trace.saver and (fresh := self.outcomes[trace.saver].footprint):
+                footprint = _with_communicators_of(fresh, footprint)
             if footprint:
                 ranks.append(RankFit(plan.job, self.machine, footprint, trace.settings.stage, bool(trace.saver)))
             elif not trace.saver:

@@ -16,7 +16,7 @@ from reftrain.record.model import in_mib
 from reftrain.subjects.megatron.estimate.explain import LOAD_FIX
 from reftrain.subjects.megatron.fit.asking import FIXED_LOAD, Asker, Plan, error_for, is_refusal
 from reftrain.subjects.megatron.fit.beside_the_log import on_the_log
-from reftrain.subjects.megatron.fit.imbalance import condition, imbalance_limit, most_imbalance
+from reftrain.subjects.megatron.fit.imbalance import condition, imbalance_limit, most_imbalance, possible_imbalance
 from reftrain.subjects.megatron.fit.job import TracedJob, read_job
 from reftrain.subjects.megatron.fit.outside import Machine
 from reftrain.subjects.megatron.fit.runs import Tracing
@@ -35,6 +35,10 @@ from reftrain.subjects.megatron.releases.sources import (
 )
 
 _FOR_BLACKWELL = ("mxfp8", "nvfp4")
+_FIGURES = {
+    **dict.fromkeys(("resident_bytes", "load_peak_bytes", "peak_bytes", "reserved_bytes"), "traced"),
+    "outside_bytes": "predicted",
+}
 _SAME_GPU = 0.005  # drivers move CUDA's total by less
 
 
@@ -117,7 +121,8 @@ def explain_by_tracing(
         asker = Asker(tracing, machine)
         job = asker.accepted(job, is_from_a_log=launch.is_from_a_log)
         load_fix = question.load_fix or launch.applies_load_fix or logged.load_fix
-        plan, found = _as_given(asker, Plan(job, question.imbalance or 1.0, load_fix))
+        imbalance = min(question.imbalance or 1.0, possible_imbalance(job))
+        plan, found = _as_given(asker, Plan(job, imbalance, load_fix))
         limit = None
         if question.imbalance is None and found.fit == "fits" and most_imbalance(job) > 1:
             limit = imbalance_limit(asker, plan, found)
@@ -136,13 +141,14 @@ def explain_by_tracing(
 
     fits = _fits_by_arm(asker, plan)
     others, saved = _on_other_arms(asker, plan, fits, found)
+    untold = [] if found.fit == "unknown" and not ran_out else found.doubts  # by the headline
     return Explanation(
         trainer=f"{megatron} with {engine}",
         ranks=job.ranks,
-        figures=dict.fromkeys(("resident_bytes", "load_peak_bytes", "peak_bytes"), "traced"),
+        figures=dict(_FIGURES),
         arms={name: _column(fits[name]) for name in FOUR_ARMS if name in fits},
         verdict="\n".join(paragraphs + others),
-        notes=job.notes + _assumptions(asker, plan, question, gpu),
+        notes=job.notes + untold + _assumptions(asker, plan, question, gpu),
         advice=LOAD_FIX if saved else None,
         fit="does not fit" if ran_out else found.fit,
         gpu=gpu,
@@ -230,11 +236,10 @@ def _assumptions(asker: Asker, plan: Plan, question: Question, gpu: str) -> list
         notes.append("A log does not show PYTORCH_CUDA_ALLOC_CONF, so it is taken from your environment.")
     if question.log and not question.log.is_file():
         notes.append("The log's own peaks and errors are read only from a file, and not from a pipe.")
-    if plan.job.given.has("num-experts") and plan.imbalance > 1:
-        notes.append(
-            f"The figures are those of a rank whose experts get {plan.imbalance:g} times their share in every layer, "
-            "if there is that much. Other ranks then get less."
-        )
+    if plan.imbalance < (question.imbalance or 1):
+        notes.append(f"This job's imbalance cannot be above {plan.imbalance:g}.")
+    if plan.imbalance > 1:
+        notes.append("The figures are those of a rank that has the imbalance in every layer. Others then get less.")
     elif most_imbalance(plan.job) > 1:
         notes.append("The figures are for balanced routing, and --imbalance gives others.")
     if plan.load_fix:

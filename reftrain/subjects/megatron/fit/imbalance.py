@@ -10,13 +10,17 @@ _FIRST_TRY = 2.0
 _LEAST_TRY = 1.1  # nearer to 1, the allocator's rounding would drown the slope
 
 
-def most_imbalance(job: TracedJob) -> float:
-    """That of a rank which is sent all that it can be. It is 1 if the router has no say."""
+def possible_imbalance(job: TracedJob) -> float:
+    """That of a rank which is sent all that it can be."""
     flags = job.given
-    is_fixed = flags.has("moe-router-force-load-balancing") or flags.has("moe-pad-expert-input-to-capacity")
-    if is_fixed or not flags.has("num-experts"):
-        return 1.0
-    return float(min(job.size("expert-model"), flags.get("num-experts") / flags.value("moe-router-topk")))
+    most = min(job.size("expert-model"), flags.get("num-experts", 1) / flags.value("moe-router-topk"))
+    return max(1.0, min(most, float(flags.get("moe-expert-capacity-factor", most))))
+
+
+def most_imbalance(job: TracedJob) -> float:
+    """It is 1 if the router has no say."""
+    is_fixed = any(map(job.given.has, ("moe-router-force-load-balancing", "moe-pad-expert-input-to-capacity")))
+    return 1.0 if is_fixed else possible_imbalance(job)
 
 
 def _highest_step(rank: RankFit) -> int:

@@ -5,6 +5,7 @@ NCCL's sizes are those of its source, release 2.28.
 """
 
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -110,7 +111,7 @@ def _as_in_the_real_job(used: Communicator, job: TracedJob) -> Communicator:
 def outside(traced: Footprint, job: TracedJob, machine: Machine) -> dict[str, Range]:
     if machine.outside is not None:
         return {"as --outside says": Range(machine.outside, machine.outside)}
-    nccl, domains = _Nccl(machine.gpu, job.environment), machine.domains(job)
+    nccl, domains = _Nccl(machine.gpu, os.environ | job.environment), machine.domains(job)
     communicators = [_as_in_the_real_job(used, job) for used in traced.communicators]
     sizes = [total(nccl.communicator(used, traced.rank, domain) for used in communicators) for domain in domains]
     parts = {

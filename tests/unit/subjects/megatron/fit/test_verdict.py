@@ -20,7 +20,7 @@ MIB, GIB = 2**20, 2**30
 JOB = """--ranks 8 --num-layers 4 --hidden-size 64 --num-attention-heads 4 --seq-length 64 --micro-batch-size 1
     --vocab-size 128 --bf16"""
 MOE = "--num-experts 64 --moe-router-topk 8 --expert-model-parallel-size 4"
-ALONE = Communicator("default_pg", 1, [0], ["collectives"], [])
+GROUPS = [Communicator(f"group {number}", 1, [0], ["collectives"], []) for number in range(5)]
 
 
 class MadeUp:
@@ -72,7 +72,7 @@ class MadeUp:
             at_peak={"gradients": resting, ACTIVATIONS: highest - resting},
             timeline=[[phase.peak_bytes] for phase in phases],
             history=History(tuple(events), self.settings),
-            communicators=[ALONE] * 5,
+            communicators=GROUPS[:3] if trace.saver else GROUPS,
         )
         return Outcome(footprint)
 
@@ -159,6 +159,8 @@ def test_an_entry_script_that_is_not_at_hand_leaves_the_verdict_unknown(answer):
     said = answer(job=f"train.py {JOB}")
     assert (said["fit"], said["fits"]) == ("unknown", False)
     assert "train.py is not at hand" in said["verdict"]
+    said = answer("--gpu-memory 20", job=f"train.py {JOB}")
+    assert (said["fit"], "py is not at hand" in " ".join(said["notes"])) == ("does not fit", True)
 
 
 @pytest.mark.parametrize(
@@ -188,6 +190,9 @@ def test_an_imbalance_is_that_of_one_rank(answer):
     said = answer(f"{MOE} --imbalance 2")
     assert "51,200 MiB, on a rank whose experts get 2 times their share, in step" in said["verdict"]
     assert "every rank" not in json.dumps(said)
+    assert "get 4 times their share" in answer(f"{MOE} --imbalance 9")["verdict"]
+    assert "get 1.25 times their share" in answer(f"{MOE} --imbalance 9 --moe-expert-capacity-factor 1.25")["verdict"]
+    assert "share" not in answer("--imbalance 2")["verdict"]
 
 
 def test_a_column_says_which_stage_it_is_from(traces, printed):
