@@ -1,4 +1,4 @@
-"""A listener that reads torch's own peak and the GPU's clock after each load and step."""
+"""A listener that reads torch's own peaks and the GPU's clock after each load and step. BUDGET_BYTES limits it."""
 
 import json
 import os
@@ -31,6 +31,8 @@ class Observer(Listener):
         super().__init__(folder)
         self._phases: list[dict[str, Any]] = []
         _stand_in_for_apex()
+        if budget := os.environ.get("BUDGET_BYTES"):
+            torch.cuda.set_per_process_memory_fraction(int(budget) / torch.cuda.mem_get_info()[1])
 
     def phase_started(self, phase: str) -> None:
         self._start, self._end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -43,6 +45,9 @@ class Observer(Listener):
         self._end.record()
         self._end.synchronize()
         figures = {"peak_bytes": torch.cuda.max_memory_allocated(), "ms": self._start.elapsed_time(self._end)}
+        free, total = torch.cuda.mem_get_info()
+        figures["reserved_bytes"] = torch.cuda.max_memory_reserved()
+        figures["outside_bytes"] = total - free - torch.cuda.memory_reserved()  # if the rank has the GPU to itself
         loss = result.loss if phase == "step" else None
         self._phases.append({"name": phase, **figures, **({} if loss is None else {"loss": loss})})
         (self.folder / f"rank{os.environ['RANK']}.json").write_text(json.dumps(self._phases))

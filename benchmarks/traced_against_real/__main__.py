@@ -4,6 +4,12 @@
     python -m benchmarks.traced_against_real compare FILE CHECKOUT_OF_0.14      # anywhere
 
 FILE is the JSON that the first writes and the second reads. The jobs run side by side, each with the real router.
+
+Verdicts have other jobs: twelve that each have an H100 to themselves, and six in 3% more and less than their budget.
+
+    python -m benchmarks.traced_against_real predict FILE                       # anywhere, and first
+    python -m benchmarks.traced_against_real run FILE                           # on an idle H100, until none is left
+    python -m benchmarks.traced_against_real judge FILE                         # anywhere
 """
 
 import json
@@ -15,6 +21,7 @@ from typing import Any
 
 from benchmarks.common import fetch, job_of, parser_for, print_table, run_traces, scratch_and_resumed
 from benchmarks.plain_megatron.runs import Phases, run_plainly
+from benchmarks.traced_against_real import verdicts
 from benchmarks.traced_against_real.jobs import JOBS
 from reftrain.config.flags import Flags, without
 from reftrain.errors import RunError
@@ -49,6 +56,15 @@ def measure(name: str, checkout: str) -> dict[str, list[Phases]]:
     return runs
 
 
+def measure_all(jobs: list[str], checkout: str, file: Path) -> None:
+    measured: dict[str, Any] = {"transformer_engine": metadata.version("transformer_engine"), "jobs": {}}
+    with ThreadPoolExecutor(len(JOBS)) as pool:
+        names = {pool.submit(measure, name, checkout): name for name in jobs}
+        for done in as_completed(names):
+            measured["jobs"][names[done]] = done.result()
+            file.write_text(json.dumps(measured))
+
+
 def traced_peaks(name: str, checkout: str, engine: str) -> dict[tuple[str, str], int]:
     """Each is the highest of any rank."""
     megatron, job = named_job(name, checkout)
@@ -79,20 +95,29 @@ def compare(measured: dict[str, Any], checkout: str) -> None:
 
 def main() -> None:
     parser = parser_for(__doc__)
-    parser.add_argument("action", choices=["measure", "compare"])
-    parser.add_argument("file", type=Path, metavar="FILE")
-    parser.add_argument("checkout", metavar="CHECKOUT_OF_0.14")
-    parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS), metavar="JOB", help="measure only these")
+    subparsers = parser.add_subparsers(dest="action", required=True)
+    actions = {name: subparsers.add_parser(name) for name in ("measure", "compare", "predict", "run", "judge")}
+    for action in actions.values():
+        action.add_argument("file", type=Path, metavar="FILE")
+    for name in ("measure", "compare"):
+        actions[name].add_argument("checkout", metavar="CHECKOUT_OF_0.14")
+    actions["measure"].add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS), metavar="JOB")
+    actions["predict"].add_argument(
+        "--transformer-engine", default="2.12.0", help="the GPU machine's (default: 2.12.0)"
+    )
+    actions["run"].add_argument("--minutes", type=float, default=7, help="start no job after these (default: 7)")
     options = parser.parse_args()
-    if options.action == "compare":
-        compare(json.loads(options.file.read_text()), options.checkout)
-        return
-    measured: dict[str, Any] = {"transformer_engine": metadata.version("transformer_engine"), "jobs": {}}
-    with ThreadPoolExecutor(len(JOBS)) as pool:
-        names = {pool.submit(measure, name, options.checkout): name for name in options.only}
-        for done in as_completed(names):
-            measured["jobs"][names[done]] = done.result()
-            options.file.write_text(json.dumps(measured))
+    match options.action:
+        case "measure":
+            measure_all(options.only, options.checkout, options.file)
+        case "compare":
+            compare(json.loads(options.file.read_text()), options.checkout)
+        case "predict":
+            verdicts.predict(options.file, options.transformer_engine)
+        case "run":
+            verdicts.run(options.file, options.minutes)
+        case "judge":
+            verdicts.judge(options.file)
 
 
 if __name__ == "__main__":
