@@ -41,6 +41,7 @@ _CRASHES = (
     "reftrain: error:",
     "not emulated: ",
 )
+_LABEL = re.compile(LABEL.pattern.replace("^", "\n"))  # which is found far sooner than a line's start
 _EXCEPTION = re.compile(r"\b[\w.]{0,80}(?:Error|Exception|Interrupt)(?:: .*|$)", re.MULTILINE)
 
 # These match squeezed text.
@@ -111,7 +112,7 @@ def _windows(path: Path) -> Iterator[tuple[str, str]]:
 
 def _squeezed(text: str) -> str:
     """Some forks print `loss_scale=1` for `loss scale: 1`."""
-    return LABEL.sub("", text).encode("ascii", "ignore").translate(_EQUALS_AS_COLON, b" \t\n_").decode()
+    return _LABEL.sub("", f"\n{text}").encode("ascii", "ignore").translate(_EQUALS_AS_COLON, b" \t\n_").decode()
 
 
 def _crashes(text: str, since: int) -> Iterator[int]:
@@ -143,6 +144,7 @@ class _Run:
         self._peaks: dict[tuple[int, bool], Peaks] = {}
         self._largest_loss = 0.0
         self._other_losses = 0  # how many a line has
+        self._last_shape = b""
         self._skips: list[tuple[int, int]] = []  # since the last loss: each step, and its loss scale
         self._digest = hashlib.sha256()
         self._padded_vocabulary: str | None = None
@@ -174,9 +176,9 @@ class _Run:
             self._add_iteration(int(head[1]), squeezed[head.end() - 1 : min(following, head.end() + _LONGEST_RECORD)])
 
     def _add_iteration(self, step: int, fields: str) -> None:
-        printed, skip = _LOSS.search(fields), _SCALED_AND_SKIPPED.search(fields)
+        printed = _LOSS.search(fields)
         loss = float(printed[1]) if printed else 0.0
-        if skip and int(skip[1]) > 1 and loss == 0:
+        if loss == 0 and (skip := _SCALED_AND_SKIPPED.search(fields)) and int(skip[1]) > 1:
             self._skips.append((step, int(skip[1])))
             self._losses.skipped.append(step)
         elif printed and not _NOT_FINITE.search(fields, printed.end() - 1):
@@ -189,8 +191,11 @@ class _Run:
             self._losses.values.add(step, math.nan)
 
     def _watch_other_losses(self, step: int, fields: str) -> None:
-        if self.logged.not_finite:
+        # Most lines of a long log differ from the one before only in their digits.
+        shape = fields.encode().translate(None, b"0123456789+-")
+        if self.logged.not_finite or shape == self._last_shape:
             return
+        self._last_shape = shape
         printed, others = _OTHER_NOT_FINITE.search(fields), _OTHER_LOSSES.match(fields)
         count = others[1].count("|") if others else self._other_losses
         if printed:
