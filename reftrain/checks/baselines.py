@@ -7,7 +7,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
@@ -210,6 +210,22 @@ def unless_the_other_is_measured(skipped: Verdict, is_measured: bool, other: str
     return replace(
         skipped, outcome="no verdict", details=[f"it is measured on {other}, but not here", *skipped.details]
     )
+
+
+def unless_no_worse(
+    verdict: Verdict, parts: Iterable[tuple[Verdict, Verdict]], judged_by: Rule, other: str
+) -> tuple[Verdict, KnownFailure | None]:
+    """The first of our parts that is worse than the other's; or else the verdict, with the other as its excuse."""
+    excuse = None
+    for ours, theirs in parts:
+        if ours.outcome == "skipped":
+            if theirs.measured:
+                return unless_the_other_is_measured(ours, True, other), None
+            continue
+        excuse = no_worse_than(theirs, judged_by, other)
+        if not (excuse and excuse.excuses(ours)):
+            return excuse.applied_to(ours) if excuse else ours, None
+    return verdict, excuse
 
 
 @rule(f"no phase needs over {PEAK_TOLERANCE:.0%} more memory than in the other Megatron", needs=["memory"])

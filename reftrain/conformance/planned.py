@@ -13,11 +13,11 @@ from reftrain.checks.baselines import (
     changes_between,
     environment_changes,
     needs_no_more_memory,
-    no_worse_than,
     path_of,
     platform_of,
     read_baseline,
     shipped_baseline,
+    unless_no_worse,
     unless_the_other_is_measured,
 )
 from reftrain.checks.equivalence import same_numbers
@@ -72,12 +72,11 @@ def test_check(subject: Subject, other: Subject | None, check: Check, draft: Fin
         raise
     draft.note(upstream=[bug.name for bug in subject.bugs_behind(check, verdict)])
     excuse = subject.excuse(check, verdict)
-    if other and verdict.outcome == "skipped":
-        verdict = unless_the_other_is_measured(verdict, other.judge(check).measured, other.title)
-    elif other and not (verdict.passed or excuse):
-        known = no_worse_than(other.judge(check), check.rule, other.title)
-        excuse = known if known and known.excuses(verdict) else None
-    _hand_in(known.applied_to(verdict) if known and not excuse else verdict, draft, excuse)
+    if other and not excuse:
+        verdict, excuse = unless_no_worse(verdict, subject.beside(other, check, verdict), check.rule, other.title)
+    if known and not excuse and (verdict.passed or not other):
+        verdict = known.applied_to(verdict)
+    _hand_in(verdict, draft, excuse)
 
 
 def test_baseline(

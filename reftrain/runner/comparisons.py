@@ -3,7 +3,7 @@
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -188,13 +188,12 @@ class Comparisons(ABC):
             verdict = other._unless_it_is_rounding(variant, self[variant], verdict)
         return replace(verdict, details=[f"in {self.precision_of(variant)}: {detail}" for detail in verdict.details])
 
-    def beside(self, other: "Comparisons", check: Check) -> list[tuple[Verdict, Verdict]]:
-        """What did not pass, each with the other trainer's verdict on the same variant."""
-        open_ones = {variant: found for variant, found in self.findings_on(check).items() if not found.passed}
-        return [
-            (replace(found, claim=check.rule.claim), other.second_opinion(variant, other.compare(variant)))
-            for variant, found in open_ones.items()
-        ]
+    def beside(self, other: "Comparisons", check: Check) -> Iterator[tuple[Verdict, Verdict]]:
+        """Each variant that did not pass, with the other trainer's verdict on it. One must not excuse another."""
+        for variant, ours in sorted(self.findings_on(check).items(), key=lambda found: _rank(found[1])):
+            if not ours.passed:
+                theirs = dict(other._findings(variant))
+                yield replace(ours, claim=check.rule.claim), theirs.get(variant) or _worst(theirs.values())
 
     def precision_of(self, variant: Variant) -> str:
         return "MXFP8 with gather" if variant.precision == "recipe" else variant.precision
@@ -205,8 +204,13 @@ def _kind_of(verdict: Verdict) -> str:
     return "refused" if verdict.outcome == "skipped" and verdict.size is None else verdict.outcome
 
 
+def _rank(verdict: Verdict) -> tuple[int, float]:
+    """A failure without a size is a crash, which no bound should excuse."""
+    return _WORST_FIRST.index(verdict.outcome), -(math.inf if verdict.size is None else verdict.size)
+
+
 def _worst(verdicts: Iterable[Verdict]) -> Verdict:
-    return min(verdicts, key=lambda verdict: (_WORST_FIRST.index(verdict.outcome), -(verdict.size or 0)))
+    return min(verdicts, key=_rank)
 
 
 def verdict_on(error: RunError) -> Verdict:

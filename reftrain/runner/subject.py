@@ -1,10 +1,12 @@
 """What the suite asks of a subject."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
 from reftrain.checks.cases import Case
+from reftrain.checks.equivalence import is_equivalent
 from reftrain.checks.known_failures import Bug, KnownFailure
 from reftrain.checks.plan import Check, Judge
 from reftrain.checks.soundness import is_sound
@@ -92,3 +94,9 @@ class Subject(ABC):
 
     def judge(self, check: Check) -> Verdict:
         return self.comparisons.judge(check) if check.kind == "Equivalent" else self._judge(check)
+
+    def beside(self, other: "Subject", check: Check, verdict: Verdict) -> Iterable[tuple[Verdict, Verdict]]:
+        """Whatever of the check did not pass, with the other subject's verdict on the same."""
+        if check.rule is is_equivalent:
+            return self.comparisons.beside(other.comparisons, check)
+        return [] if verdict.passed else [(verdict, other.judge(check))]

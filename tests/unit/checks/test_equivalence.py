@@ -6,8 +6,9 @@ from itertools import combinations
 
 import pytest
 
+from reftrain.checks.baselines import unless_no_worse
 from reftrain.checks.equivalence import is_equivalent, is_rounding, resumes_its_randomness
-from reftrain.checks.variants import Setting, each_once, every_pair, variant_of
+from reftrain.checks.variants import Setting, Variant, each_once, every_pair, variant_of
 from reftrain.config.terms import Step
 from reftrain.errors import CheckError, InputError, RunError
 from reftrain.record.model import Record, State
@@ -254,3 +255,21 @@ def raising_in(wanted, error, otherwise=0.0):
 )
 def test_a_fork_must_give_its_bases_numbers_in_the_finest_precision_that_the_base_has(tmp_path, base, fork, outcome):
     assert MadeUp(tmp_path / "fork", fork).against(MadeUp(tmp_path / "base", base), "model").outcome == outcome
+
+
+@pytest.mark.parametrize(("error", "outcome"), [(None, "excused"), (CheckError, "failed"), (InputError, "no verdict")])
+def test_a_fault_that_the_base_shares_hides_nothing_in_another_precision(tmp_path, error, outcome):
+    def trainer(name, error):
+        def error_of(names, precision):
+            if error and names and precision == "fp8":
+                raise error("the cause")
+            return 0.01 * (bool(names) and precision == "fp32")
+
+        made = MadeUp(tmp_path / name, error_of)
+        made.variants = lambda model: [Variant(model, (SETTINGS[0],), precision) for precision in ("fp32", "fp8")]
+        return made
+
+    fork, base = trainer("fork", error), trainer("base", None)
+    check = fork.checks[0]
+    verdict, excuse = unless_no_worse(fork.judge(check), fork.beside(base, check), check.rule, "the base")
+    assert ("excused" if excuse else verdict.outcome) == outcome
