@@ -1,12 +1,13 @@
 """Times `reftrain explain --megatron`, and compares its peaks with those of the bug report and of an H100.
 
     python -m benchmarks.traced_targets report CHECKOUT_OF_0.14     the report's four resume rows, and the load fix
-    python -m benchmarks.traced_targets time LAUNCH_FILE SOURCE     seconds and memory, with no trace in the cache
+    python -m benchmarks.traced_targets time FILE SOURCE [FLAGS]    seconds and memory, with no trace in the cache
     python -m benchmarks.traced_targets reserved CHECKOUT           replayed peaks beside an H100's, at d98e8a6
 
 It needs psutil. The memory is the largest sum of proportional set sizes, so that shared pages count once.
 """
 
+import argparse
 import json
 import os
 import subprocess
@@ -82,28 +83,44 @@ def reserved(checkout: str) -> None:
     print_table(rows, labels=2)
 
 
-def proportional_bytes(process: psutil.Process) -> int:
-    total = 0
-    with suppress(psutil.Error):
-        for member in (process, *process.children(recursive=True)):
-            with suppress(psutil.Error):
-                total += member.memory_full_info().pss
-    return total
+class Usage:
+    """Of a process and all that it starts, as far as a look every half second shows."""
+
+    def __init__(self, process: psutil.Process) -> None:
+        self._process, self._start = process, time.monotonic()
+        self._cpu_seconds: dict[int, float] = {}
+        self._most_bytes = 0
+
+    def look(self) -> None:
+        total = 0
+        with suppress(psutil.Error):
+            for member in (self._process, *self._process.children(recursive=True)):
+                with suppress(psutil.Error):
+                    self._cpu_seconds[member.pid] = sum(member.cpu_times()[:2])
+                    total += member.memory_full_info().pss
+        self._most_bytes = max(self._most_bytes, total)
+
+    def __str__(self) -> str:
+        seconds = f"{time.monotonic() - self._start:.0f} s on {len(os.sched_getaffinity(0))} cores"
+        return f"{seconds}, {sum(self._cpu_seconds.values()):.0f} CPU-seconds, {self._most_bytes / 1e9:.1f} GB"
 
 
-def timed(launch_file: str, source: str) -> None:
+def timed(launch_file: str, source: str, flags: list[str]) -> None:
     with tempfile.TemporaryDirectory() as cache:
         for kept in ("packages", "bytecode", "dataset-helpers"):
             (cache_folder() / kept).mkdir(parents=True, exist_ok=True)
             Path(cache, kept).symlink_to(cache_folder() / kept)
-        start, most = time.monotonic(), 0
-        process = psutil.Popen(
-            [*EXPLAIN, launch_file, "--megatron", source], env=os.environ | {"REFTRAIN_CACHE": cache}
-        )
+        answer, has_verdict = Path(cache, "answer"), False
+        with answer.open("w") as output:
+            command = [*EXPLAIN, launch_file, "--megatron", source, *flags]
+            process = psutil.Popen(command, env=os.environ | {"REFTRAIN_CACHE": cache}, stdout=output)
+        usage = Usage(process)
         while process.poll() is None:
-            most = max(most, proportional_bytes(process))
-            time.sleep(1)
-    print(f"\n{time.monotonic() - start:.0f} s on {len(os.sched_getaffinity(0))} cores, {most / 1e9:.1f} GB")
+            usage.look()
+            if not has_verdict and (has_verdict := bool(answer.read_text())):
+                print(f"{answer.read_text()}\nThe verdict: {usage}", flush=True)
+            time.sleep(0.5)
+    print(f"The whole answer, with status {process.returncode}: {usage}")
 
 
 def main() -> None:
@@ -112,15 +129,16 @@ def main() -> None:
     actions.add_parser("report").add_argument("checkout", metavar="CHECKOUT_OF_0.14")
     actions.add_parser("reserved").add_argument("checkout", metavar="CHECKOUT")
     timing = actions.add_parser("time")
-    timing.add_argument("launch_file", metavar="LAUNCH_FILE")
+    timing.add_argument("launch_file", metavar="FILE")
     timing.add_argument("source", metavar="SOURCE")
+    timing.add_argument("flags", nargs=argparse.REMAINDER, metavar="FLAG")
     options = parser.parse_args()
     if options.action == "report":
         report(options.checkout)
     elif options.action == "reserved":
         reserved(options.checkout)
     else:
-        timed(options.launch_file, options.source)
+        timed(options.launch_file, options.source, options.flags)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from reftrain.subjects.megatron.logs.tracebacks import with_engine_hint
 from reftrain.subjects.megatron.releases.sources import Source, entry_script
 
 FIXED_LOAD = "load-fix"
+_FEWEST_STAGES_TO_COMPARE = 6  # with fewer, comparing takes about as long as it saves
 _IMPORT_ERRORS = ("ModuleNotFoundError", "ImportError")
 _ASKS_FOR_A_PACKAGE = re.compile(r"\binstall(ed|ing|ation)?\b", re.IGNORECASE)
 
@@ -84,6 +85,20 @@ class Asker:
             outcomes = self._tracing.run(traces, show)
         self.outcomes.update(zip(traces, outcomes, strict=True))
         return outcomes
+
+    def leading_stages(self, plan: Plan) -> list[int]:
+        """Without those whose layers allocate what an earlier stage's do. They have fewer microbatches in flight."""
+        stages = list(range(plan.job.stages))
+        # Offloading may leave more on the GPU in one stage than in the next.
+        if len(stages) < _FEWEST_STAGES_TO_COMPARE or plan.job.given.has("fine-grained-activation-offloading"):
+            return stages
+        inner = plan.select([plan.arm("scratch")], stages[1:-1])
+        passes = [replace(trace, settings=replace(trace.settings, until="forward")) for trace in inner]
+        histories = [outcome.footprint and outcome.footprint.history for outcome in self.run("first passes", passes)]
+        for index, history in enumerate(histories):
+            if history and history in histories[:index]:
+                stages.remove(index + 1)
+        return stages
 
     def judge(self, plan: Plan, traces: Sequence[Trace]) -> JobFit | None:
         """Of traces that have run. None if a stage broke before it had trained."""

@@ -42,6 +42,9 @@ def _alone(wrapper: Any, initialize: Any, *arguments: object, **options: object)
 def install(folder: Path) -> None:
     for name in ("validation", "state_dict_utils", "strategies.fully_parallel"):
         monkeypatch(_module(name), validate_sharding_integrity=_nothing)
+    for name in ("sharding_spec", "sharded_tensor"):  # torch compares every pair of the world's shards
+        api = import_module(f"torch.distributed._shard.{name}.api")
+        monkeypatch(api, validate_non_overlapping_shards_metadata=_nothing)
     _keep_what_is_not_a_tensor(folder)
     _share_among_few()
     _write_nothing()

@@ -21,7 +21,7 @@ from reftrain.subjects.megatron.fit.job import TracedJob, read_job
 from reftrain.subjects.megatron.fit.outside import Machine
 from reftrain.subjects.megatron.fit.runs import Tracing
 from reftrain.subjects.megatron.fit.suggestions import suggest
-from reftrain.subjects.megatron.fit.traces import Failure
+from reftrain.subjects.megatron.fit.traces import Failure, Trace
 from reftrain.subjects.megatron.fit.verdict import JobFit, RankFit, headline
 from reftrain.subjects.megatron.logs.stdout import read_log
 from reftrain.subjects.megatron.releases.known import newer_than_known
@@ -81,15 +81,19 @@ def machine_for(job: TracedJob, question: Question, error: OutOfMemory | None) -
 
 
 def _as_given(asker: Asker, plan: Plan) -> tuple[Plan, JobFit]:
-    """Or with the value of a flag that Megatron's refusal names."""
-    traces = plan.select(plan.own_arms)
+    """Or with the value of a flag that Megatron's refusal names. Only the stages that may need most are traced."""
+    traces = plan.select(plan.own_arms, asker.leading_stages(plan))
     refusal = asker.run("the job as given", traces)[0].failure
     if refusal and is_refusal(refusal) and (advice := plan.job.advised_by(refusal.message)):
         why = f"it is traced with {shlex.join(advice)}, since Megatron refuses it as given ({refusal.message})"
         plan = replace(plan, job=plan.job.with_flags(advice).doubted(why))
-        asker.run("the job as advised", traces := plan.select(plan.own_arms))
+        asker.run("the job as advised", traces := plan.select(plan.own_arms, asker.leading_stages(plan)))
+    return plan, _judged(asker, plan, traces)
+
+
+def _judged(asker: Asker, plan: Plan, traces: Sequence[Trace]) -> JobFit:
     if found := asker.judge(plan, traces):
-        return plan, found
+        return found
     broken = next(trace for trace in traces if not asker.outcomes[trace].footprint)
     failure = asker.outcomes[broken].failure or Failure("emulator", "the trace ended without an outcome")
     raise error_for(failure, plan.job.megatron, asker.log(broken))
@@ -128,6 +132,10 @@ def explain_by_tracing(
             limit = imbalance_limit(asker, plan, found)
         paragraphs = [headline(found, plan.imbalance, condition(limit, plan), ran_out=ran_out)]
         announce(paragraphs[0])
+        asker.run("the other stages", own := plan.select(plan.own_arms))
+        if (whole := _judged(asker, plan, own)).fit != found.fit:
+            found, limit = whole, None
+            paragraphs.append(f"A stage that was traced later changes that. {headline(found, plan.imbalance)}")
         paragraphs += on_the_log(logged, found, is_as_logged=is_as_logged)
 
         suggestions: list[Suggestion] | None = None

@@ -30,11 +30,19 @@ def _thinned(totals: list[int], points: int) -> list[int]:
     return [max(totals[start : start + stretch]) for start in range(0, len(totals), stretch)]
 
 
+def _hand_over(stream: int, gradient: Tensor) -> None:
+    MEMORY.record_stream(storage_of(gradient), stream)
+
+
 class PhaseLog:
-    def __init__(self, settings: TracerSettings) -> None:
+    """`went_through` is called when the first microbatch has passed through every virtual stage."""
+
+    def __init__(self, settings: TracerSettings, went_through: Callable[[], None]) -> None:
         assert MEMORY.log
         self._log, self._settings = MEMORY.log, settings
-        self._bytes_at_start = 0
+        self._went_through = went_through
+        self._chunks, self._in_a_round = 1, 1
+        self._bytes_at_start = self._forwards = 0
         self._follows_a_forward = False
         self._steady_ends: list[int] = []  # of the backward passes that take turns with forward passes
 
@@ -45,16 +53,15 @@ class PhaseLog:
         if combined := sys.modules.get("megatron.core.pipeline_parallel.combined_1f1b"):
             self._after(combined, "combined_forward_backward_step", self._passed_together)
 
-    def watch_gradients(self, chunks: Sequence[Any]) -> None:
-        """Megatron may wrap the model on a stream of its own. Autograd then hands each gradient over to that one."""
-
-        def hand_over(stream: int, gradient: Tensor) -> None:
-            MEMORY.record_stream(storage_of(gradient), stream)
-
+    def watch_the_model(self, chunks: Sequence[Any]) -> None:
+        """It has a chunk for each virtual stage."""
+        self._chunks = len(chunks)
+        self._in_a_round = self._settings.in_a_round if len(chunks) > 1 else 1
+        # Megatron may wrap the model on a stream of its own. Autograd then hands each gradient over to that one.
         for parameter in (parameter for chunk in chunks for parameter in chunk.parameters()):
             buffer = getattr(parameter, "main_grad", None)
             if buffer is not None and (stream := MEMORY.stream_of(storage_of(buffer))):
-                parameter.register_hook(functools.partial(hand_over, stream))
+                parameter.register_hook(functools.partial(_hand_over, stream))
 
     @staticmethod
     def _after(module: Any, name: str, hear: Callable[[dict[str, Any]], None]) -> None:
@@ -78,9 +85,12 @@ class PhaseLog:
         if backward and (forward or self._follows_a_forward):
             self._steady_ends.append(len(self._log.events))
         self._follows_a_forward = not backward
+        self._forwards += forward
+        if forward and self._forwards == (self._chunks - 1) * self._in_a_round + 1:
+            self._went_through()
 
-    def end_phase(self, name: PhaseName, chunks: int) -> tuple[PhaseEvents, list[int]]:
-        """Also returns the allocated bytes over time. The model has a chunk for each virtual stage."""
+    def end_phase(self, name: PhaseName) -> tuple[PhaseEvents, list[int]]:
+        """Also returns the allocated bytes over time."""
         self._log.caught_up()
         events, self._log.events = self._log.events, []
         ends, self._steady_ends = self._steady_ends, []
@@ -89,13 +99,12 @@ class PhaseLog:
         self._bytes_at_start = totals[-1]
         timeline = [*_thinned(totals[1:], _POINTS[name]), totals[-1]]
 
-        in_a_round = self._settings.in_a_round if chunks > 1 else 1
-        passes = in_a_round * chunks
+        passes = self._in_a_round * self._chunks
         if len(ends) <= passes:
             return PhaseEvents(name, pack(events)), timeline
         start, end = ends[-1 - passes], ends[-1]
         # The schedule lets go of the last pass's gradient only after this one has returned.
         while end < len(events) and events[end][2] != ALLOCATE and totals[end + 1] >= totals[start]:
             end += 1
-        repeats = -(-self._settings.microbatches_left_out // in_a_round)
+        repeats = -(-self._settings.microbatches_left_out // self._in_a_round)
         return PhaseEvents(name, pack(events), (start, end), repeats), timeline

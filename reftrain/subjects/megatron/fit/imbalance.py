@@ -52,7 +52,8 @@ def imbalance_limit(asker: Asker, plan: Plan, balanced: JobFit) -> float | None:
     One stage gives an estimate, at which all stages are traced that could stop fitting before it.
     """
     most = most_imbalance(plan.job)
-    stages = [_Stage([rank for rank in balanced.ranks if rank.stage == number]) for number in range(plan.job.stages)]
+    numbers = dict.fromkeys(rank.stage for rank in balanced.ranks)
+    stages = [_Stage([rank for rank in balanced.ranks if rank.stage == number]) for number in numbers]
     stages.sort(key=lambda stage: stage.safe_until)
     limit, tried = most, min(_FIRST_TRY, most)
     for at_most in (1, len(stages)):

@@ -139,7 +139,7 @@ class Tracer(Listener):
         self._other_ranks: list[int] = []
         self._adapter = MegatronAdapter(folder, 0, None)
         self._memory = PhaseMemory(MEMORY)
-        self._log = PhaseLog(settings)
+        self._log = PhaseLog(settings, self._went_through)
         self._timeline: list[list[int]] = []
         self._events: list[PhaseEvents] = []
         self._resting: dict[str, int] = {}
@@ -189,11 +189,12 @@ class Tracer(Listener):
         modules = (module for chunk in self._adapter.chunks for module in chunk.modules())
         self._vocabulary = next((module.vocab_size for module in modules if hasattr(module, "vocab_size")), None)
         stand_ins.insist_on_tokens(self._adapter.chunks)
-        self._log.watch_gradients(self._adapter.chunks)
+        self._log.watch_the_model(self._adapter.chunks)
         self._end("build")
         if self._settings.until in ("parse", "build"):
             raise Finished
-        self._other_ranks = peers.heaviest_ranks(model.optimizer)
+        if self._settings.until != "forward":
+            self._other_ranks = peers.heaviest_ranks(model.optimizer)
 
     def built(self, model: Model) -> None:
         self.loading(model)  # which ends the build, if no load has
@@ -206,6 +207,11 @@ class Tracer(Listener):
             name = "eval_global_batch_size" if "eval_global_batch_size" in args else "global_batch_size"
             self._outside_evaluation = {name: args[name]}
             args[name] = self._settings.evaluation_batch
+
+    def _went_through(self) -> None:
+        if self._settings.until == "forward":
+            self._end("step")
+            raise Finished
 
     def phase_ended(self, phase: PhaseName, result: Result) -> None:
         if phase == "evaluation":
@@ -272,7 +278,7 @@ class Tracer(Listener):
             at_peak = terms.at_work(MEMORY.at_peak())
         if MEMORY.peak() > self._memory.peak_bytes:
             self._at_peak = at_peak
-        events, timeline = self._log.end_phase(phase, len(self._adapter.chunks))
+        events, timeline = self._log.end_phase(phase)
         self._events.append(events)
         self._timeline.append(timeline)
         self._memory.end_phase(phase, self._adapter.iteration, held)

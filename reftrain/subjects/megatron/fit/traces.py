@@ -22,7 +22,7 @@ class TracerSettings:
     microbatches_left_out: int = 0  # of each step
     in_a_round: int = 1  # the microbatches after which the schedule repeats itself
     evaluation_batch: int = 0  # none if the job never evaluates
-    until: str = "save"  # or "parse", "build" or "load"
+    until: str = "save"  # or "parse", "build", "load", or "forward": the first pass through every layer
     flags_without_values: list[str] = field(default_factory=list)  # the parser is only asked if it knows them
 
 

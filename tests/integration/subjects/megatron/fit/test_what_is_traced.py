@@ -7,6 +7,7 @@ import pytest
 from reftrain.record.allocations import ALLOCATE, EMPTY_CACHE, unpack
 from reftrain.subjects.megatron.fit import runs
 from reftrain.subjects.megatron.fit.allocator import not_replayed, replay
+from reftrain.subjects.megatron.fit.asking import Asker, Plan
 from reftrain.subjects.megatron.fit.job import read_job
 from reftrain.subjects.megatron.job.launch import launch_from_arguments, read_launch
 from reftrain.subjects.megatron.releases import sources
@@ -88,6 +89,12 @@ def test_a_pipelines_events_give_its_peaks_and_a_steady_microbatch(tracing):
     assert 3 * steady.count(embeddings_gradient) == unpack(step.packed).count(embeddings_gradient) > 0
     (pipeline,) = (used for used in traced.communicators if "point-to-point" in used.uses)
     assert (pipeline.nearby, pipeline.peers) == ([0, 4], [1])
+
+
+def test_a_stage_is_like_an_earlier_one_only_if_it_allocates_the_same_in_every_virtual_stage(tracing):
+    layout = "--pipeline-model-parallel-size 6 --pipeline-model-parallel-layout Et|(t|)*8tt|t|tL"
+    job = job_of(f"--ranks 6 --num-layers 13 {layout} --global-batch-size 60 --overlap-grad-reduce")
+    assert Asker(tracing, machine=None).leading_stages(Plan(job, 1.0, load_fix=False)) == [0, 1, 3, 5]
 
 
 def test_under_muon_the_rank_with_the_most_is_traced(tracing):

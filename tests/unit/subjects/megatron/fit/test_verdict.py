@@ -29,6 +29,7 @@ class MadeUp:
     def __init__(self):
         self.resting, self.activations, self.loading, self.saving = 10, 20, {}, 0
         self.hole = 0  # a block that the build frees, and that the weights then pin
+        self.layers = {}  # of the stages that have more than one
         self.settings, self.failures, self.ran = (), {}, []
 
     def __enter__(self):
@@ -50,6 +51,9 @@ class MadeUp:
         if trace.settings.until == "parse":
             return Outcome()
         flags, stage = Flags(trace.flags, []), trace.settings.stage
+        if trace.settings.until == "forward":
+            first_pass = PhaseEvents("step", pack([(self.layers.get(stage, 1), 0, ALLOCATE)]))
+            return Outcome(Footprint(trace.settings.rank, {}, history=History((first_pass,))))
         step = self.activations * flags.get("micro-batch-size") * trace.settings.imbalance / (stage + 1)
         step /= flags.parallel_size("tensor-model") * (10 if flags.get("recompute-granularity") == "full" else 1)
         resting = self.resting * GIB // (2 if flags.has("fp8-param-gather") else 1)
@@ -286,3 +290,23 @@ def test_a_size_that_is_none_is_refused(traces, option, capsys):
         status = ending.code
     assert status == 2
     assert option.split()[0] in capsys.readouterr().err
+
+
+def test_the_verdict_does_not_wait_for_stages_like_an_earlier_one_but_they_may_correct_it(traces, answer, monkeypatch):
+    before_the_verdict, real = [], explain.headline
+
+    def headline(*arguments, **options):
+        before_the_verdict.append({trace.settings.stage for trace in traces.ran if trace.settings.until == "save"})
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(explain, "headline", headline)
+    traces.layers = {3: 2, 4: 2}
+    flags = "--pipeline-model-parallel-size 8 --load /nowhere --quick"
+    answered = answer(flags)
+    assert before_the_verdict == [{0, 1, 3, 7}]
+    assert (answered["fit"], len(answered["arms"]["resume-off"]["stages"])) == ("fits", 8)
+
+    traces.loading = {5: 90}
+    answered = answer(flags)
+    assert answered["fit"] == "does not fit"
+    assert re.search(r"traced later changes that.* does not fit.* stage 5", answered["verdict"])
