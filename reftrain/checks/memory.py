@@ -13,7 +13,7 @@ from reftrain.record.model import Audit, Phase, Rank, Record, first_forward, in_
 
 
 def with_alive_at_peak(what: str, phase: Phase) -> str:
-    lines = [f"{alive.bytes:>17,} bytes in {alive.count:>4} from {alive.line}" for alive in phase.alive_at_peak]
+    lines = [f"{alive.bytes:>17,} bytes in {alive.count:>4} from {alive.line}" for alive in phase.largest_at_peak]
     return "\n".join([what, "  alive at its peak:", *lines]) if lines else what
 
 

@@ -12,7 +12,7 @@ from reftrain.files import read_as, read_json_object, write_text
 from reftrain.report.results import RED, Finding
 from reftrain.report.text import one_line
 
-_LONGEST_MESSAGE = 200
+_LONGEST_MESSAGE = 1000
 _HEADER = """\
 # Written by `reftrain known-failures`. The bounds hold for the job and the device of that run.
 format = 3

@@ -27,7 +27,7 @@ from reftrain.trainer.kernels import te
 _PACKAGE = Path(__file__).parents[1]
 _WATCHERS = (_PACKAGE / "probe", _PACKAGE / "emulator", _PACKAGE / "subjects")
 _NOT_THE_TRAINER = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, *_WATCHERS))
-_LINES_KEPT = 12
+_LINES_KEPT = 32
 
 Result = TypeVar("Result")
 # A file and a line, innermost first.

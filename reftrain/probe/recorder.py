@@ -17,7 +17,7 @@ from reftrain.probe.adapter import Adapter
 from reftrain.probe.digest import Fingerprint, combine, digest_of, share_of
 from reftrain.probe.meter import CudaMeter, LiveBytesMeter, Meter, host_bytes, recording_history
 from reftrain.probe.weights import WeightWatch
-from reftrain.record.model import Audit, Phase, PhaseAudit, Rank, Record, State, first_forward
+from reftrain.record.model import LINES_SHOWN, Audit, Phase, PhaseAudit, Rank, Record, State, first_forward
 
 # Listing allocations and asking NVML take time, so a long run gets them only for its first phases.
 _DETAILED_PHASES = 64
@@ -35,6 +35,7 @@ class PhaseMemory:
     def end_phase(self, name: PhaseName, iteration: int, held: Mapping[Owner, list[Tensor]]) -> None:
         meter = self.meter
         detailed = len(self.phases) < _DETAILED_PHASES
+        lines = LINES_SHOWN if name in ("step", "evaluation") else None  # these are many, and no bug is told by them
         phase = Phase(
             name=name,
             iteration=iteration,
@@ -43,7 +44,7 @@ class PhaseMemory:
             owners=_owners(held, meter.current()),
             reserved_bytes=meter.reserved(),
             nvml_bytes=meter.process_bytes() if detailed else None,
-            alive_at_peak=meter.alive_at_peak() if detailed else [],
+            alive_at_peak=meter.alive_at_peak()[:lines] if detailed else [],
         )
         meter.reset_peak()
         self.phases.append(phase)

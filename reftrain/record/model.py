@@ -34,6 +34,7 @@ AUDITED_PARTS: frozenset[Part] = frozenset(
     {"reads", "gradients", "features", "microbatches", "codec", "oracle", "update"}
 )
 PROBED_PARTS = PARTS - {"losses", "peaks", "saving"}
+LINES_SHOWN = 12  # of those that hold bytes at a peak
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,11 @@ class Phase:
     reserved_bytes: int | None  # the CUDA allocator's peak
     nvml_bytes: int | None
     alive_at_peak: list[Allocation]  # the largest, where they were tracked
+
+    @property
+    def largest_at_peak(self) -> list[Allocation]:
+        """Enough for a reader. A load's or a save's own bytes may come lower, behind all that is there at rest."""
+        return self.alive_at_peak[:LINES_SHOWN]
 
     def __str__(self) -> str:
         return phase_title(self.name, self.iteration)

@@ -1,7 +1,7 @@
 """The few lines with which every report leads, and the failures by cause."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import get_args
@@ -145,19 +145,19 @@ def _values(results: Results, found: Sequence[Cause]) -> str:
 
 
 def _origins(found: Sequence[Cause]) -> str:
-    new = [cause for cause in found if cause.is_new]
+    labels = Counter(cause.label for cause in found)
     bugs = [cause.bug for cause in found if cause.bug]
-    excused = [cause for cause in found if cause.label == "expected to fail"]
-    failures = sum(len(cause.findings) for cause in new)
-    sentences = [
-        f"{len(new)} new, in {counted(failures, 'check')}." if new else "None is new." if bugs or excused else "None."
-    ]
-    if bugs:
-        names = (bug.name + (f" ({bug.reference})" if "/issues/" in bug.link else "") for bug in bugs)
-        sentences.append(f"{len(bugs)} known upstream: {', '.join(names)}.")
-    if excused:
-        sentences.append(f"{len(excused)} excused by your known failures or your base.")
-    return " ".join(sentences)
+    names = ", ".join(bug.name + f" ({bug.reference})" * ("/issues/" in bug.link) for bug in bugs)
+    sentences = {
+        "failed": "new.",
+        "no verdict": "left checks without a verdict.",
+        "known": f"known upstream: {names}.",
+        "expected to fail": "excused by your known failures or your base.",
+    }
+    said = [f"{labels[label]} {sentence}" for label, sentence in sentences.items() if labels[label]]
+    if said and not (labels["failed"] or labels["no verdict"]):
+        said.insert(0, "None is new.")
+    return " ".join(said) or "None."
 
 
 def _to_do(results: Results, found: Sequence[Cause]) -> Iterator[str]:

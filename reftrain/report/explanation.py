@@ -92,8 +92,8 @@ def _picture(stacks: dict[str, dict[str, int]], largest: int, decimals: int) -> 
 def _lines_at_the_peak(title: str, arm: Footprint, decimals: int) -> list[str]:
     phase = arm.peak_phase
     rows = [[f"Allocated by, at the peak of {title}", "Tensors", "MiB"]]
-    rows += [[f"  {line.line}", f"{line.count:,}", mib(line.bytes, decimals)] for line in phase.alive_at_peak]
-    others = phase.peak_bytes - sum(line.bytes for line in phase.alive_at_peak)
+    rows += [[f"  {line.line}", f"{line.count:,}", mib(line.bytes, decimals)] for line in phase.largest_at_peak]
+    others = phase.peak_bytes - sum(line.bytes for line in phase.largest_at_peak)
     return aligned([*rows, ["  other lines", "", mib(others, decimals)]], labels=1)
 
 

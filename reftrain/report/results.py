@@ -81,10 +81,11 @@ class Results:
     @property
     def outcome(self) -> Literal["failed", "no verdict", "passed"]:
         """A failure outranks a missing verdict, and checking nothing is never a pass."""
-        outcomes = {finding.outcome for finding in self.findings}
-        if "failed" in outcomes:
+        standings = {finding.standing for finding in self.findings}
+        if "failed" in standings:
             return "failed"
-        return "passed" if "passed" in outcomes and "no verdict" not in outcomes else "no verdict"
+        is_judged = standings & {"passed", "expected to fail"}
+        return "passed" if is_judged and "no verdict" not in standings else "no verdict"
 
 
 def most(sizes: Iterable[int | None]) -> int | None:

@@ -85,7 +85,9 @@ def _blocks(section: Section, is_one_of_several: bool, every_run: bool, full: bo
     group = one_line(section.group)
     heading = [group, "-" * min(len(group), 100)] * is_one_of_several
     yield [*heading, *map(one_line, section.changes)]
-    runs = [run for run in section.runs if every_run or full or _OF_THE_MATRIX.fullmatch(run.case)] or section.runs
+    runs = section.runs
+    if len(runs) > _BRIEF_ENTRIES and not (every_run or full):
+        runs = [run for run in runs if _OF_THE_MATRIX.fullmatch(run.case)]
     if any(run.peak_bytes for run in runs):
         yield [*aligned(memory_table(runs), LABEL_COLUMNS), *memory_captions(runs)]
     if full:

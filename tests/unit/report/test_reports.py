@@ -183,6 +183,7 @@ def test_a_known_failure_is_an_expected_failure_and_not_a_skip():
     results = Results([], [finding("passed"), excused], bugs=BUGS)
     lines, report = terminal.lines(results), strict_json(for_programs.as_json(results))
     assert (lines[0], lines[-1]) == ("PASSED, with expected failures", "PASSED: 1 expected to fail, 1 passed")
+    assert Results([], [excused]).outcome == "passed", "as pytest's exit status says"
     assert (report["outcome"], report["counts"]["skipped"], len(report["counts"])) == ("passed", 1, 6)
     assert ElementTree.fromstring(for_programs.as_junit(results)).find(".//skipped").get("type") == "pytest.xfail"
 

@@ -90,7 +90,7 @@ def bugs_in(check: Check, failures: Iterable[tuple[Sequence[str], Verdict]], ver
     return list(dict.fromkeys(bug for bugs in found for bug in bugs)) if all(found) else []
 
 
-def _sizes(rank: Rank) -> dict[str, int]:
+def _sizes(run: Record, rank: Rank) -> dict[str, int]:
     """What each kind of copy should take, by the names in the table."""
     owners: tuple[Owner, ...] = ("moments", "masters", "gradients")
     moments, masters, gradients = (max(phase.owners.get(owner, 0) for phase in rank.phases) for owner in owners)
@@ -101,15 +101,16 @@ def _sizes(rank: Rank) -> dict[str, int]:
         "moments": moments,
         "moments in fp32, and again": 5 * moments,  # they may have one byte an element
         "FP8 weights in bf16": 2 * elements.get("quantized", 0),
+        "FP8 weights, while dequantizing": 2 * elements.get("quantized", 0) + 4 * run.largest_parameter_bytes,
         "padded scales": elements.get("quantized", 0) // 4,
         "weights and state": 2 * sum(elements.values()) + masters + moments,
         "two fp32 copies": 8 * sum(elements.values()),
     }
 
 
-def _peak_without(bugs: Sequence[Row], rank: Rank, index: int) -> Phase:
+def _peak_without(bugs: Sequence[Row], run: Record, rank: Rank, index: int) -> Phase:
     """Only lines that held nothing before the phase count, each once, and only up to the size that they should have."""
-    phase, sizes = rank.phases[index], _sizes(rank)
+    phase, sizes = rank.phases[index], _sizes(run, rank)
     earlier = rank.phases[: min(index, first_forward(rank.phases) + 1)]
     taken = {alive.line for one in earlier for alive in one.alive_at_peak}
     freed = 0
@@ -125,7 +126,7 @@ def _peak_without(bugs: Sequence[Row], rank: Rank, index: int) -> Phase:
 
 def _without(bugs: Sequence[Row], run: Record) -> Record:
     """The record that a Megatron without these bugs would have left."""
-    phases = ([_peak_without(bugs, rank, index) for index in range(len(rank.phases))] for rank in run.ranks)
+    phases = ([_peak_without(bugs, run, rank, index) for index in range(len(rank.phases))] for rank in run.ranks)
     return replace(run, ranks=[replace(rank, phases=own) for rank, own in zip(run.ranks, phases, strict=True)])
 
 
