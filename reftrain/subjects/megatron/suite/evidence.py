@@ -15,6 +15,7 @@ from reftrain.checks.plan import Check, Judge
 from reftrain.checks.verdict import Verdict
 from reftrain.config.flags import Flags
 from reftrain.config.terms import Owner
+from reftrain.errors import InputError
 from reftrain.record.model import Phase, Rank, Record, first_forward
 from reftrain.subjects.megatron.estimate.explain import explain_run, has_load_fix
 from reftrain.subjects.megatron.logs.arguments import Arguments
@@ -161,10 +162,13 @@ class Recognizer:
 
     def _suspects(self, check: Check) -> Suspects:
         jobs = []
-        for name in self._cases_behind(check):
-            case, (words, version) = self._judge.cases[name], self._job_of(name)
-            jobs.append([*words, *["--save", "DIR"] * case.saves, *["--load", "DIR"] * bool(case.loads)])
-        return _suspects(jobs, version)
+        try:
+            for name in self._cases_behind(check):
+                case, (words, version) = self._judge.cases[name], self._job_of(name)
+                jobs.append([*words, *["--save", "DIR"] * case.saves, *["--load", "DIR"] * bool(case.loads)])
+            return _suspects(jobs, version)
+        except InputError:  # a log's arguments may be unreadable, and the failure stands all the same
+            return {}
 
     def __call__(self, check: Check, verdict: Verdict) -> list[Bug]:
         if verdict.outcome in ("passed", "skipped"):
