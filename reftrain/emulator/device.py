@@ -90,6 +90,7 @@ LIBRARY_CACHES = {
 _LARGEST_POISONED = 16 << 20
 
 PRODUCTS = {aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten.baddbmm}
+_ITEM = aten._local_scalar_dense.default  # the host waits for it
 _TRANSFERS = {aten.copy_, aten._foreach_copy_, aten.set_}
 
 
@@ -258,6 +259,8 @@ class DeviceMemory(LiveBytesMeter):
             return hollow.run(func, args, kwargs)
         if kwargs.get("device") == GPU:
             kwargs["device"] = HOST
+        if func is _ITEM and self.log:
+            self.log.caught_up()
         if self._fused and func.overloadpacket is aten.index_put_ and self.counts(args[0].untyped_storage()):
             self._fused.copies.append(hollow.allocate(args[0].shape, args[0].dtype))
             self.place(self._fused.copies[-1].untyped_storage())
