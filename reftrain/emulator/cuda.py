@@ -157,6 +157,11 @@ def _nested_memory_stats(device: object = None) -> dict[str, Any]:
     return stats
 
 
+def _set_allocator_settings(settings: str) -> None:
+    if MEMORY.log:
+        MEMORY.log.settings.append(f"{settings},set:while-running" if MEMORY.peak() else settings)
+
+
 def _empty_cache() -> None:
     if MEMORY.log:
         MEMORY.log.emptied_cache()
@@ -202,10 +207,12 @@ def _install_memory(properties: Properties) -> None:
             reset_peak_memory_stats=lambda device=None: MEMORY.reset_peak(),
             mem_get_info=lambda device=None: (properties.total_memory - MEMORY.current(), properties.total_memory),
             empty_cache=_empty_cache,
+            _set_allocator_settings=_set_allocator_settings,
             CUDAPluggableAllocator=_PluggableAllocator,
         )
         for name in ("memory_snapshot", "_snapshot", "_dump_snapshot", "_record_memory_history", "use_mem_pool"):
             setattr(module, name, refusing(f"torch.cuda.memory.{name}"))
+    monkeypatch(torch._C, _accelerator_setAllocatorSettings=_set_allocator_settings)
     monkeypatch(torch.cuda, device_memory_used=lambda device=None: MEMORY.current())
     if hasattr(torch.accelerator, "memory"):  # torch 2.8 lacks it
         for module in (torch.accelerator, torch.accelerator.memory):

@@ -33,6 +33,7 @@ class EventLog:
     def __init__(self) -> None:
         self.events: list[Event] = []
         self.stream = 0
+        self.settings: list[str] = []  # that the program gave the allocator by a call
         self._kinds: dict[int, tuple[int, int]] = {}
         self._alive: dict[tuple[int, int], list[int]] = defaultdict(list)
         self._shared: set[int] = set()
@@ -82,7 +83,7 @@ class PhaseEvents:
 @dataclass(frozen=True)
 class History:
     phases: tuple[PhaseEvents, ...]
-    settings: tuple[str, ...] = ()  # the values of PYTORCH_CUDA_ALLOC_CONF and PYTORCH_ALLOC_CONF that are set
+    settings: tuple[str, ...] = ()  # of the allocator, from PYTORCH_CUDA_ALLOC_CONF, PYTORCH_ALLOC_CONF and calls
 
 
 Use = Literal["collectives", "all-to-all", "point-to-point"]

@@ -71,6 +71,8 @@ on_the_side.record_stream(torch.cuda.current_stream())
 del on_the_side
 torch.cuda.synchronize()
 seen["streams"] = [[size, stream == side.number, action] for size, stream, action in meter.log.events]
+torch.cuda.memory._set_allocator_settings("expandable_segments:True")
+seen["settings"] = meter.log.settings
 
 dist.init_process_group("nccl", rank=700, world_size=4096)
 counts = (torch.arange(2**16, device="cuda").view(-1, 4) % 4 < 3).sum(0)
@@ -113,6 +115,7 @@ def test_a_trace_counts_as_a_gpu_would_and_refuses_a_size_that_it_cannot_know():
         "Mamba's backward pass": [pytest.approx(422 * MIB, rel=0.01), 4096 * 10304 * 2],
         "freed": [0, -4 * MIB],
         "streams": [[7, True, ALLOCATE], [0, False, HOLD_BACK], [7, True, 0], [0, False, CATCH_UP]],
+        "settings": ["expandable_segments:True,set:while-running"],
         "integers": [[2**26, 2**26, 2**26, 0], [2**14, 2**14, 2**14, 0], 2**19],
     }
     assert done.returncode == 3

@@ -94,10 +94,14 @@ class Asker:
             return stages
         inner = plan.select([plan.arm("scratch")], stages[1:-1])
         passes = [replace(trace, settings=replace(trace.settings, until="forward")) for trace in inner]
-        histories = [outcome.footprint and outcome.footprint.history for outcome in self.run("first passes", passes)]
-        for index, history in enumerate(histories):
-            if history and history in histories[:index]:
-                stages.remove(index + 1)
+        seen = []
+        for trace, outcome in zip(passes, self.run("first passes", passes), strict=True):
+            if outcome.footprint and outcome.footprint.history:
+                # Only the build's total counts, since Megatron builds in the order of a set.
+                layers = outcome.footprint.phases[0].resting_bytes, outcome.footprint.history.phases[-1]
+                if layers in seen:
+                    stages.remove(trace.settings.stage)
+                seen.append(layers)
         return stages
 
     def judge(self, plan: Plan, traces: Sequence[Trace]) -> JobFit | None:

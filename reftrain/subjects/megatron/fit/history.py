@@ -19,11 +19,6 @@ from reftrain.subjects.megatron.fit.traces import ALLOCATOR_VARIABLES, TracerSet
 _POINTS = {"build": 20, "load": 40, "step": 150, "evaluation": 40, "save": 20}
 
 
-def allocator_settings() -> tuple[str, ...]:
-    """Read in the rank, since an entry script may set them."""
-    return tuple(filter(None, map(os.environ.get, ALLOCATOR_VARIABLES)))
-
-
 def _thinned(totals: list[int], points: int) -> list[int]:
     """The highest of each stretch, so that the peak stays."""
     stretch = max(1, -(-len(totals) // points))
@@ -45,6 +40,10 @@ class PhaseLog:
         self._bytes_at_start = self._forwards = 0
         self._follows_a_forward = False
         self._steady_ends: list[int] = []  # of the backward passes that take turns with forward passes
+
+    def allocator_settings(self) -> tuple[str, ...]:
+        """Read in the rank, since an entry script may set them."""
+        return (*filter(None, map(os.environ.get, ALLOCATOR_VARIABLES)), *self._log.settings)
 
     def watch_the_schedule(self) -> None:
         schedules = import_module("megatron.core.pipeline_parallel.schedules")

@@ -24,7 +24,7 @@ from reftrain.probe.recorder import PhaseMemory
 from reftrain.record.allocations import History, PhaseEvents
 from reftrain.record.explanation import ACTIVATIONS, LIBRARIES, Footprint
 from reftrain.subjects.megatron.fit import checkpoint, inputs, peers, stand_ins
-from reftrain.subjects.megatron.fit.history import PhaseLog, allocator_settings
+from reftrain.subjects.megatron.fit.history import PhaseLog
 from reftrain.subjects.megatron.fit.traces import (
     CHECKPOINTS,
     OUTCOME,
@@ -249,7 +249,7 @@ class Tracer(Listener):
                 libraries,
                 self._at_peak,
                 self._timeline,
-                history=History(tuple(self._events), allocator_settings()),
+                history=History(tuple(self._events), self._log.allocator_settings()),
                 communicators=list(COMMUNICATORS.values()),
             )
         outcome = Outcome(

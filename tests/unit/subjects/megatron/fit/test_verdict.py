@@ -53,7 +53,8 @@ class MadeUp:
         flags, stage = Flags(trace.flags, []), trace.settings.stage
         if trace.settings.until == "forward":
             first_pass = PhaseEvents("step", pack([(self.layers.get(stage, 1), 0, ALLOCATE)]))
-            return Outcome(Footprint(trace.settings.rank, {}, history=History((first_pass,))))
+            build = Phase("build", 0, 1, 1, {}, None, None, [])
+            return Outcome(Footprint(trace.settings.rank, {}, phases=[build], history=History((first_pass,))))
         step = self.activations * flags.get("micro-batch-size") * trace.settings.imbalance / (stage + 1)
         step /= flags.parallel_size("tensor-model") * (10 if flags.get("recompute-granularity") == "full" else 1)
         resting = self.resting * GIB // (2 if flags.has("fp8-param-gather") else 1)
