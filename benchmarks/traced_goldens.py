@@ -66,8 +66,9 @@ def traced_peak(job: TracedJob, outcome: Outcome, last_step: int) -> int | str:
     if outcome.failure or not outcome.footprint:
         return str(outcome.failure)
     saves = job.given.has("save") and int(job.given.get("save-interval", last_step)) < last_step
+    happens = {"save": saves, "evaluation": int(job.given.value("eval-interval")) < last_step}
     phases = [phase for phase in outcome.footprint.phases if phase.iteration <= last_step]
-    return max(phase.peak_bytes for phase in phases if saves or phase.name != "save")
+    return max(phase.peak_bytes for phase in phases if happens.get(phase.name, True))
 
 
 def trace_all(checkout: Path, gpu: str, cases: list[Golden]) -> dict[Golden, int | str]:
