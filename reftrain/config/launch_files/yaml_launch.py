@@ -116,7 +116,8 @@ class _Config:
             opposite = next((known for known in opposites if known in catalog.KINDS), None)
             if opposite and flag not in catalog.KINDS and str(value.value).lower() == "false":
                 raise self._refusal(value, f"{name} is on by default: write `{opposite.replace('-', '_')}: true`")
-            flags[f"--{flag}"] = value
+            if value.value:  # an empty one is YAML's null
+                flags[f"--{flag}"] = value
         return flags
 
     def word(self, node: yaml.Node) -> str:

@@ -72,11 +72,12 @@ def test_yaml_values(saved, line, words):
 
 
 def test_a_recipe_has_flags_with_underscores_and_does_not_say_its_ranks(saved):
-    launch = read_launch(saved((DATA / "cases/recipe-args.yaml").read_text()), {})
+    launch = read_launch(saved((DATA / "cases/recipe-args.yaml").read_text() + "  qk_layernorm:\n"), {})
     flags = " ".join(launch.flags)
     assert flags.startswith("--num-layers 4 --hidden-size 1024 ")
     assert " --disable-bias-linear --num-experts 8 --expert-model-parallel-size 8 " in flags
     assert " --recompute-modules moe_act layernorm " in flags
+    assert flags.endswith(" --vocab-size 32000")
     assert (launch.ranks(), launch.exported) == (None, {"CUDA_DEVICE_MAX_CONNECTIONS": "1"})
 
 
