@@ -82,11 +82,17 @@ def _embedding_sums(result: Tensor, gradient: Tensor, tokens: Tensor, *_: object
         _allocate(4 * result.shape[1] * (min(tokens.numel(), len(result)) + tokens.numel() // 10))
 
 
+def _softmax_product(result: Tensor, *_: object) -> None:
+    """By torch's SoftMax.cu, whose backward pass first multiplies the gradient by the output."""
+    _allocate(result.nbytes)
+
+
 # What an operator allocates on a GPU beside its result.
 _TEMPORARIES: dict[Any, Callable[..., None]] = {
     **dict.fromkeys(PRODUCTS, cublas_workspace),
     aten.sum: _sum_buffers,
     aten.embedding_dense_backward: _embedding_sums,
+    aten._softmax_backward_data: _softmax_product,
 }
 # The gradients of these nodes are scattered into new zeros.
 _SCATTERING = re.compile("(Index|IndexSelect|Gather|MaskedSelect|Topk|Sort|Max)Backward")

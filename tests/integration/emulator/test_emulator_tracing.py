@@ -40,6 +40,8 @@ observe("a compiled activation", lambda: torch.compile(activation)(x))
 observe("compiled dropout", lambda: torch.compile(lambda: x + torch.nn.functional.dropout(x * 2, 0.1))())
 output, gradient = torch.compile(activation)(x), torch.ones_like(x)
 observe("its backward pass", lambda: torch.autograd.grad(output, x, gradient))
+output = x.softmax(0)
+observe("a softmax's backward pass", lambda: torch.autograd.grad(output, x, gradient, retain_graph=True))
 output = x[places]
 observe("an index's backward pass", lambda: torch.autograd.grad(output, x, gradient[:4]))
 rows = torch.ones(32768, 8192, device="cuda", dtype=torch.bfloat16)
@@ -103,6 +105,7 @@ def test_a_trace_counts_as_a_gpu_would_and_refuses_a_size_that_it_cannot_know():
         "a compiled activation": [2 * MIB, 2 * MIB],
         "compiled dropout": [3 * MIB, 3 * MIB],
         "its backward pass": [2 * MIB, 2 * MIB],
+        "a softmax's backward pass": [4 * MIB, 2 * MIB],
         "an index's backward pass": [2 * MIB, 2 * MIB],
         "a sum over rows": [132 * MIB + 16384, 16384],
         "an embedding's gradient": [192 * MIB + 36_904_960, 192 * MIB],  # as an H100 allocated
