@@ -2,7 +2,7 @@
 
     python -m benchmarks.traced_targets report CHECKOUT_OF_0.14     the report's four resume rows, and the load fix
     python -m benchmarks.traced_targets time FILE SOURCE [FLAGS]    seconds and memory, with no trace in the cache
-    python -m benchmarks.traced_targets reserved CHECKOUT           replayed peaks beside an H100's, at d98e8a6
+    python -m benchmarks.traced_targets reserved CHECKOUT           peaks beside an H100's, at d98e8a6
 
 It needs psutil. The memory is the largest sum of proportional set sizes, so that shared pages count once.
 """
@@ -43,6 +43,14 @@ MEASURED: dict[str, tuple[int, dict[str, int | None]]] = {
     "deterministic": (H100 - 2_818, {"": 20_728}),
     "gelu": (H100 - 2_882, {"": 4_306}),
 }
+ALLOCATED = {
+    "near-dense": 67_775,
+    "dense-small": 10_800,
+    "dense-pp": 5_982,
+    "moe-fp8-ep": 6_288,
+    "deterministic": 12_008,
+    "gelu": 3_643,
+}
 
 
 def arms(source: str, *more: str) -> dict[str, Any]:
@@ -68,18 +76,21 @@ def reserved(checkout: str) -> None:
     megatron = fetch(checkout)
     jobs = {name: job_of([str(JOBS / f"{name}.sh")], megatron) for name in MEASURED}
     traces = [job.trace(name, 0, gathers=job.gathers) for name, job in jobs.items()]
-    rows = [["Job", "Allocator", "Measured MiB", "Replayed MiB", "Error"]]
+    rows = [["Job", "Peak", "Measured MiB", "Traced MiB", "Error"]]
     for name, outcome in zip(jobs, run_traces(megatron, "h100", traces, engine="2.12.0"), strict=True):
         if not (outcome.footprint and outcome.footprint.history):
             sys.exit(f"{name} was not traced: {outcome.failure}")
         unsaved = tuple(phase for phase in outcome.footprint.history.phases if phase.name != "save")
+        if allocated := ALLOCATED.get(name):
+            traced = max(phase.peak_bytes for phase in outcome.footprint.phases if phase.name != "save") / 2**20
+            rows.append([name, "allocated", f"{allocated:,}", f"{traced:,.0f}", f"{traced / allocated - 1:+.1%}"])
         budget, peaks = MEASURED[name]
         for settings, measured in peaks.items():
             found = replay(replace(outcome.footprint.history, phases=unsaved, settings=(settings,)), budget << 20)
             replayed = found.reserved_bytes >> 20 if found.runs else None
             figures = [f"{peak:,}" if peak else "out of memory" for peak in (measured, replayed)]
             error = f"{replayed / measured - 1:+.1%}" if measured and replayed else ""
-            rows.append([name, settings or "default", *figures, error])
+            rows.append([name, f"reserved {settings}", *figures, error])
     print_table(rows, labels=2)
 
 
