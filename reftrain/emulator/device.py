@@ -85,6 +85,7 @@ LIBRARY_CACHES = {
     "get_multi_stream_cublas_workspace",
     "get_dummy_wgrad",
     "cublas_workspace",
+    "attention_workspace_at_most",  # lasts only for a kernel, but the verdict must find it
 }
 # Larger blocks are the libraries' workspaces, which cost nothing while nobody touches them.
 _LARGEST_POISONED = 16 << 20

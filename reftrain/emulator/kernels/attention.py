@@ -222,9 +222,22 @@ def _cudnn_workspace(q: Tensor, k: Tensor, v: Tensor, deterministic: bool) -> No
         size += (k.nbytes + v.nbytes) * (heads // k.shape[1])
     if not deterministic:  # blocks add to the queries' gradient in fp32, in any order
         size += 4 * q.numel()
-    elif torch.cuda.get_device_capability() == (9, 0):  # the gradient of every score is written out
+    else:  # the gradient of every score is written out
         size += 2 * batch * heads * round_up(queries, 64) * round_up(k.shape[2], 64)
-    q.new_empty(size, dtype=torch.uint8)
+    if deterministic and (torch.cuda.get_device_capability() > (9, 0) or _is_recent()):
+        attention_workspace_at_most(q, size)
+    else:
+        q.new_empty(size, dtype=torch.uint8)
+
+
+def attention_workspace_at_most(like: Tensor, size: int) -> None:
+    """From 9.25 on, cuDNN can be deterministic without the scores' gradient. On Blackwell we do not know its need."""
+    like.new_empty(size, dtype=torch.uint8)
+
+
+def _is_recent() -> bool:
+    """Whether Transformer Engine can use what cuDNN 9.23 and 9.25 added."""
+    return Version(metadata.version("transformer-engine")).release >= (2, 18)
 
 
 def _has_fused_kernel(question: Any) -> bool:
@@ -244,8 +257,7 @@ def _has_fused_kernel(question: Any) -> bool:
     if major == 9:
         return max(widths) <= 256 and (widths[0] == widths[1] or min(widths) < 128)
     is_plain = not question.dropout and question.softmax_type.name == "NVTE_VANILLA_SOFTMAX"
-    is_recent = Version(metadata.version("transformer-engine")).release >= (2, 18)
-    return major == 10 and widths == (256, 256) and is_plain and is_recent
+    return major == 10 and widths == (256, 256) and is_plain and _is_recent()
 
 
 def get_fused_attn_backend(*values: Any) -> Any:

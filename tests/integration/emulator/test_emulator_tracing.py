@@ -50,8 +50,10 @@ tokens, rows = torch.zeros(4096, device="cuda", dtype=torch.long), rows[:4096, :
 observe("an embedding's gradient", lambda: torch.ops.aten.embedding_dense_backward(rows, tokens, 49152, -1, False))
 
 q, k = (torch.ones(1, heads, 16384, 128, device="cuda", dtype=torch.bfloat16) for heads in (16, 4))
+attention.metadata.version = lambda name: "2.18.0"
 observe("cuDNN", lambda: attention._cudnn_workspace(q, k, k, deterministic=False))
 observe("cuDNN, deterministic", lambda: attention._cudnn_workspace(q, k, k, deterministic=True))
+seen["its name"] = [line.line for line in meter.alive_at_peak() if line.bytes == (1 + 128 + 8192) << 20]
 q, k = q.transpose(1, 2), k.transpose(1, 2)
 observe("flash, deterministic", lambda: attention._flash_attn_backward(q, q, k, k, deterministic=True).sum().item())
 
@@ -111,6 +113,7 @@ def test_a_trace_counts_as_a_gpu_would_and_refuses_a_size_that_it_cannot_know():
         "an embedding's gradient": [192 * MIB + 36_904_960, 192 * MIB],  # as an H100 allocated
         "cuDNN": [(1 + 128 + 128) * MIB, 0],
         "cuDNN, deterministic": [(1 + 128 + 8192) * MIB, 0],
+        "its name": ["attention_workspace_at_most"],
         "flash, deterministic": [(1 + 128 + 9 * 128) * MIB, 0],
         # mamba_ssm's own Python, with its kernels left out, takes 164 and 422 MiB.
         "Mamba, tuning": [(164 + 256) * MIB, 64 * MIB],

@@ -141,7 +141,7 @@ def buffers(flags: Flags, domains: list[int]) -> dict[str, Range]:
 def most_saved(flags: Flags, traced: Footprint) -> int:
     """How far the real job's allocated peak may lie below the traced one."""
     steps = [phase for phase in traced.phases if phase.name == "step"]
-    saved = 0
+    saved = sum(line.bytes for line in traced.peak_phase.alive_at_peak if line.line == "attention_workspace_at_most")
     if flags.tagged(Tag.SAVES_ACTIVATIONS):  # at best, all are kept in 8 bits
         saved += max((phase.peak_bytes - phase.resting_bytes) // 2 for phase in steps)
     if flex_backend(flags):  # the all-to-all has a copy of every route on each side

@@ -10,7 +10,7 @@ from reftrain.cli import main
 from reftrain.config.flags import Flags
 from reftrain.record.allocations import ALLOCATE, Communicator, History, PhaseEvents, pack
 from reftrain.record.explanation import ACTIVATIONS, Footprint
-from reftrain.record.model import Phase
+from reftrain.record.model import Allocation, Phase
 from reftrain.subjects.megatron.fit import explain
 from reftrain.subjects.megatron.fit.traces import Failure, Outcome
 from reftrain.subjects.megatron.releases.sources import Source
@@ -30,6 +30,7 @@ class MadeUp:
         self.resting, self.activations, self.loading, self.saving = 10, 20, {}, 0
         self.hole = 0  # a block that the build frees, and that the weights then pin
         self.layers = {}  # of the stages that have more than one
+        self.lines = []  # alive at every peak
         self.settings, self.failures, self.ran = (), {}, []
 
     def __enter__(self):
@@ -67,7 +68,7 @@ class MadeUp:
             blocks = [(int(size * GIB), 0, ALLOCATE), (int(size * GIB), 0, 0)] if size else []
             events.append(PhaseEvents(name, pack(blocks + [(resting, 0, ALLOCATE)] * (name == "build"))))
             peak = max(resting, size * GIB) if name == "build" else resting + int(size * GIB)
-            phases.append(Phase(name, iteration, peak, resting, {}, None, None, []))
+            phases.append(Phase(name, iteration, peak, resting, {}, None, None, self.lines))
         highest = max(phase.peak_bytes for phase in phases)
         footprint = Footprint(
             trace.settings.rank,
@@ -140,6 +141,12 @@ def test_tensors_that_would_fit_do_not_if_the_allocator_cannot_place_them(traces
 def test_an_allocator_that_cannot_be_replayed_leaves_the_verdict_unknown(traces, answer):
     traces.settings = ("backend:cudaMallocAsync",)
     assert re.search("unknown whether .*backend:cudaMallocAsync", answer()["verdict"])
+
+
+def test_a_workspace_that_cudnn_may_not_need_cannot_make_a_job_not_fit(traces, answer):
+    assert answer("--gpu-memory 32")["fit"] == "does not fit"
+    traces.lines = [Allocation("attention_workspace_at_most", 1, 8 * GIB)]
+    assert answer("--gpu-memory 32")["fit"] == "tight"
 
 
 def test_only_the_loads_and_saves_that_the_job_makes_count(traces, answer):
