@@ -112,7 +112,7 @@ def test_a_fault_in_a_forks_triton_kernel_fails_the_suite(run_pytest, tmp_path):
     file.write_text(file.read_text().replace("g * sig * (1.0 + gate * (1.0 - sig)) * up", "g * sig * up"))
     (tmp_path / "job.sh").write_text(DENSE)
     options = ["--pyargs", "reftrain.conformance", "-m", "cpu", "-k", "script-fusions"]
-    status, output = run_pytest(*options, "--reftrain-megatron=fork", "--reftrain-launch=job.sh")
+    status, output = run_pytest(*options, "--reftrain-megatron=fork", "--reftrain-launch=job.sh", "-vv")
     assert (status, "the gradient of decoder.layers.0.mlp.linear_fc1" in output) == (1, True), output
 
 
