@@ -57,6 +57,11 @@ class TracedJob(Job):
         return warnings_for(self.given, version, gathered=self.recipe if self.gathers else None)
 
     @property
+    def is_from_a_log(self) -> bool:
+        """Its launch no longer says so, since it has been given a program."""
+        return bool(self.launch.arguments)
+
+    @property
     def loads(self) -> bool:
         return self.given.has("load") or self.given.has("pretrained-checkpoint")
 
@@ -115,13 +120,13 @@ class TracedJob(Job):
 
     def _batch(self, stage: int) -> tuple[int, int]:
         """The traced batch, and the microbatches that it lacks. Once all are in flight, more add no tensors."""
+        batch, samples = self._whole_batch, self.replicas * self.given.get("micro-batch-size")
         if in_a_round := self._in_a_round:
             # The warm-up and then one whole round of the virtual stages, which may differ in size.
             enough = in_a_round * (2 if 2 * (self.stages - 1 - stage) < in_a_round else 3)
+            enough += batch // samples % in_a_round  # Megatron refuses some lengths of the last round
         else:
             enough = self.stages - stage + 1
-        samples = self.replicas * self.given.get("micro-batch-size")
-        batch = self._whole_batch
         if batch % samples or self.given.has("defer-embedding-wgrad-compute"):
             return batch, 0
         return min(batch, enough * samples), max(0, batch // samples - enough)
@@ -169,6 +174,8 @@ def read_job(launch: Launch, arguments: Sequence[str], megatron: Source) -> Trac
     typed = job.flags
     if sharded := typed.tagged(Tag.FSDP):
         raise InputError(f"--{sharded[0]}: FSDP cannot be traced. Without its flags, the answer is for another job")
+    if typed.has("skip-train"):
+        raise InputError("--skip-train: only training can be traced. Without the flag, the answer is for another job")
     doubts = {name: why for name, why in typed.doubts().items() if name in _BATCHES or not _is_ignored(name)}
     missing = doubts | {name: "it is not given" for name in _REQUIRED if not typed.has(name)}
     if any(map(typed.has, catalog.HYBRID_PATTERNS)) and "num-layers" not in doubts:  # the pattern counts them
@@ -209,6 +216,8 @@ def read_job(launch: Launch, arguments: Sequence[str], megatron: Source) -> Trac
     )
     if launch.is_from_a_log:
         return traced.with_stock_entry()
+    if given.has("use-checkpoint-args"):
+        traced = traced.doubted("--use-checkpoint-args takes the model's sizes from a checkpoint, which is not read")
     try:
         _ = traced.entry
     except InputError:

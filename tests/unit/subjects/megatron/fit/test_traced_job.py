@@ -239,3 +239,10 @@ def test_a_log_gives_the_flags_that_are_not_named_as_their_arguments(tmp_path):
     words = words_from_a_log(tmp_path, optimizer="muon", muon_split_qkv=False, fp8=None, fp4="e2m1")
     assert "--muon-no-split-qkv " in words
     assert "--fp4-format e2m1 " in words
+
+
+def test_an_interleaved_pipeline_keeps_its_last_round_for_megatron_to_judge():
+    virtual = "--ranks 2 --vocab-size 128 --pipeline-model-parallel-size 2 --num-virtual-stages-per-pipeline-rank 2"
+    for batch, traced in ((200, "12"), (202, "14")):
+        job = job_for(f"{MODEL} {virtual} --global-batch-size {batch}".split())
+        assert value_of("--global-batch-size", job.trace("", 0, gathers=False).flags) == traced
