@@ -49,7 +49,7 @@ def predict(file: Path, engine: str) -> None:
             raise RunError(f"{name} has no trace: {outcome.failure or outcome.unrecognized}")
         rank = RankFit(job, Machine(GPUS["h100"]), outcome.footprint, 0)
         predicted[name] = {
-            "fit": JobFit.of([rank], []).fit,
+            "fit": JobFit([rank]).fit,
             "peak_bytes": rank.peak.peak_bytes,
             "reserved_bytes": rank.with_reserved().reserved_bytes,
             "outside_bytes": total(rank.outside.values()),

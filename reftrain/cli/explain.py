@@ -5,13 +5,16 @@ import json
 import math
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import fields
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 from reftrain.config.launch_files.command import Launch
 from reftrain.emulator.gpus import GPUS
 from reftrain.errors import InputError, say
 from reftrain.record.explanation import Explanation
+from reftrain.record.logged import Logged
 from reftrain.report.explanation import render, wrapped
 from reftrain.report.files import remove_reports, write_explanation
 from reftrain.runner.platforms import refuse_where_megatron_cannot_run
@@ -98,18 +101,32 @@ def _refuse_mixtures(options: argparse.Namespace) -> None:
         raise InputError("--replay runs only the reference trainer")
 
 
-def _traced(options: argparse.Namespace, launch: Launch, flags: Sequence[str], log: Path | None) -> Explanation:
+def _read(arguments: Sequence[str], *, is_traced: bool) -> tuple[Launch, Sequence[str], Logged]:
+    """A trace also needs what a log measured. A pipe gives its text only once, so that is copied."""
+    is_piped = is_traced and any(os.path.exists(word) and not os.path.isfile(word) for word in arguments[:1])
+    with NamedTemporaryFile("w", encoding="utf-8", errors="replace") if is_piped else nullcontext() as copy:
+        launch, flags = launch_from_arguments(arguments, os.environ, copy)
+        if not (is_traced and launch.is_from_a_log):
+            return launch, flags, Logged()
+        from reftrain.subjects.megatron.logs.stdout import read_log
+
+        if copy:
+            copy.flush()
+        return launch, flags, read_log(Path(copy.name if copy else arguments[0])).logged or Logged()
+
+
+def _traced(options: argparse.Namespace, launch: Launch, flags: Sequence[str], logged: Logged) -> Explanation:
     """The verdict is printed as soon as it is known."""
     from reftrain.subjects.megatron.fit.explain import Question, explain_by_tracing
 
-    def announce(headline: str) -> None:
+    def announce(text: str) -> None:
         if options.json:
-            say(headline)
+            say(text.strip())
         else:
-            print("\n".join(wrapped(headline)), flush=True)
+            print(*("\n".join(wrapped(line)) for line in text.split("\n")), sep="\n", flush=True)
 
-    asked = {field.name: getattr(options, field.name) for field in fields(Question) if field.name != "log"}
-    return explain_by_tracing(launch, flags, Question(**asked, log=log), announce)
+    asked = {field.name: getattr(options, field.name) for field in fields(Question) if field.name != "logged"}
+    return explain_by_tracing(launch, flags, Question(**asked, logged=logged), announce)
 
 
 def _untraced(options: argparse.Namespace, launch: Launch, flags: Sequence[str]) -> Explanation:
@@ -130,14 +147,14 @@ def explain(arguments: Sequence[str]) -> None:
     options, rest = _parser().parse_known_args(arguments)
     _refuse_mixtures(options)
     refuse_where_megatron_cannot_run(options.megatron)
-    launch, flags = launch_from_arguments(rest, os.environ)
+    launch, flags, logged = _read(rest, is_traced=options.megatron is not None)
     if options.report:
         remove_reports(options.report)
     if options.megatron is None:
         explanation = _untraced(options, launch, flags)
         text = render(explanation)
     else:
-        explanation = _traced(options, launch, flags, Path(rest[0]) if launch.is_from_a_log else None)
+        explanation = _traced(options, launch, flags, logged)
         text = "\n" + render(explanation).partition("\n\n")[2]  # what follows the headline
     print(json.dumps(explanation.as_json(), indent=1) if options.json else text)
     if options.report:

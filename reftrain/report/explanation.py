@@ -110,6 +110,8 @@ def wrapped(text: str, indent: str = "") -> list[str]:
 
 def _suggestions(suggestions: list[Suggestion]) -> Iterator[str]:
     yield "Each of these changes was traced alone. The cheapest kind comes first, but no speed is predicted."
+    if any(word in each.change for word in ("--ranks", "--without") for each in suggestions):
+        yield "Of their flags, --ranks is the number of GPUs, and --without removes a flag. Megatron has neither."
     for suggestion in suggestions:
         yield f"  {suggestion.change}"
         for text in (suggestion.verdict, *(f"Warning: {warning}" for warning in suggestion.warnings)):

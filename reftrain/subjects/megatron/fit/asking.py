@@ -119,9 +119,9 @@ class Asker:
                 doubts.append(f"its {plan.job.start} could not be traced")
             elif failure and (failure.phase != "save" or plan.job.given.has("save")):
                 doubts.append(f"its {failure.phase} could not be traced")
-        return JobFit.of(ranks, [*dict.fromkeys(doubts)])
+        return JobFit(ranks, [*dict.fromkeys(doubts)])
 
-    def accepted(self, job: TracedJob, *, is_from_a_log: bool) -> TracedJob:
+    def accepted(self, job: TracedJob) -> TracedJob:
         """Asks Megatron first, so that one error names everything that the user has to supply."""
         megatron = job.megatron
         (parsed,) = self.run("first look", [trace := job.parsing()])
@@ -138,7 +138,7 @@ class Asker:
         problems = []
         if job.missing:
             problems.append(job.what_to_give())
-        if unknown and is_from_a_log:
+        if unknown and job.is_from_a_log:
             job = job.doubted(f"the log's {unknown} have no flag in {megatron}, and are left out")
         elif unknown:
             problems.append(

@@ -2,28 +2,34 @@
 
 import shlex
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from reftrain.config.arms import FOUR_ARMS
-from reftrain.config.flags import group
+from reftrain.config.flags import Flags, group
 from reftrain.config.launch_files.command import Launch
 from reftrain.emulator.gpus import GPUS
-from reftrain.errors import say
+from reftrain.errors import ReftrainError, say
 from reftrain.record.explanation import NO_FP8, NOT_SHARDED, Explanation, Footprint, Suggestion
 from reftrain.record.logged import Logged, OutOfMemory
 from reftrain.record.model import in_mib
 from reftrain.subjects.megatron.estimate.explain import LOAD_FIX
 from reftrain.subjects.megatron.fit.asking import FIXED_LOAD, Asker, Plan, error_for, is_refusal
 from reftrain.subjects.megatron.fit.beside_the_log import on_the_log
-from reftrain.subjects.megatron.fit.imbalance import condition, imbalance_limit, most_imbalance, possible_imbalance
+from reftrain.subjects.megatron.fit.imbalance import (
+    condition,
+    imbalance_limit,
+    most_imbalance,
+    on_the_limit,
+    possible_imbalance,
+)
 from reftrain.subjects.megatron.fit.job import TracedJob, read_job
 from reftrain.subjects.megatron.fit.outside import Machine
 from reftrain.subjects.megatron.fit.runs import Tracing
 from reftrain.subjects.megatron.fit.suggestions import suggest
 from reftrain.subjects.megatron.fit.traces import Failure, Trace
 from reftrain.subjects.megatron.fit.verdict import JobFit, RankFit, headline
-from reftrain.subjects.megatron.logs.stdout import read_log
 from reftrain.subjects.megatron.releases.known import newer_than_known
 from reftrain.subjects.megatron.releases.sources import (
     Source,
@@ -53,7 +59,7 @@ class Question:
     imbalance: float | None = None
     quick: bool = False
     suggest: bool = False
-    log: Path | None = None  # that the job was read from
+    logged: Logged = field(default_factory=Logged)  # if the job was read from a log
 
 
 def _folders_for(job: TracedJob, megatron: Source, engine: Source) -> list[Path]:
@@ -67,9 +73,9 @@ def _is_like(gpu: str, capacity: int) -> bool:
     return abs(GPUS[gpu].total_memory / capacity - 1) < _SAME_GPU
 
 
-def machine_for(job: TracedJob, question: Question, error: OutOfMemory | None) -> tuple[str, Machine]:
+def machine_for(job: TracedJob, question: Question) -> tuple[str, Machine]:
     """The GPU whose kernels are traced, and the one that is judged. A log's capacity counts unless another is named."""
-    error = error or OutOfMemory()
+    error = question.logged.out_of_memory or OutOfMemory()
     name = question.gpu or ("gb200" if job.recipe in _FOR_BLACKWELL else "h100")
     is_the_logs = error.capacity and (not question.gpu or _is_like(question.gpu, error.capacity))
     capacity = question.gpu_memory or (error.capacity if is_the_logs else None) or GPUS[name].total_memory
@@ -99,43 +105,74 @@ def _judged(asker: Asker, plan: Plan, traces: Sequence[Trace]) -> JobFit:
     raise error_for(failure, plan.job.megatron, asker.log(broken))
 
 
-def _is_as_logged(arguments: Sequence[str], question: Question, logged: Logged, machine: Machine) -> bool:
+def _is_as_logged(arguments: Sequence[str], question: Question, machine: Machine) -> bool:
     """Whether the question is about the log's own run, and not about a way to mend it."""
+    logged = question.logged
     changes = [flag for flag in group(arguments, {}) if flag.name != "vocab-size"]
     capacity = logged.out_of_memory and logged.out_of_memory.capacity
     is_another_gpu = capacity != machine.gpu.total_memory if capacity else question.gpu or question.gpu_memory
     return not (changes or is_another_gpu or (question.load_fix and not logged.load_fix))
 
 
+def _plan(asker: Asker, job: TracedJob, question: Question) -> Plan:
+    job = asker.accepted(job)
+    load_fix = question.load_fix or job.launch.applies_load_fix or question.logged.load_fix
+    return Plan(job, min(question.imbalance or 1.0, possible_imbalance(job)), load_fix)
+
+
+def _shows_the_error(tracing: Tracing, read: Callable[[], TracedJob], question: Question, error: OutOfMemory) -> bool:
+    """Whether a log's own job, which `read` gives, may run out of memory by its trace too."""
+    question = replace(question, load_fix=False)
+    if error.capacity:
+        question = replace(question, gpu=None, gpu_memory=None)
+    try:
+        job = read()
+        asker = Asker(tracing, machine_for(job, question)[1])
+        return _as_given(asker, _plan(asker, job, question))[1].deciding.fit != "fits"
+    except ReftrainError:  # the user's flags may mend that
+        return False
+
+
+def _first_paragraph(
+    asker: Asker, plan: Plan, found: JobFit, question: Question, announce: Callable[[str], None], *, ran_out: bool
+) -> tuple[str, float | None]:
+    """And the imbalance up to which the job fits. That takes more traces, so the verdict is announced before it."""
+    announce(verdict := headline(found, plan.imbalance, condition(found, plan), ran_out=ran_out))
+    fits = (found.deciding.fit if ran_out else found.fit) == "fits"
+    is_open = fits and question.imbalance is None and most_imbalance(plan.job) > 1
+    if not (limit := imbalance_limit(asker, plan, found) if is_open else None):
+        return verdict, None
+    announce(sentence := on_the_limit(limit, plan.job, "What was traced" if ran_out else "The job"))
+    return f"{verdict} {sentence}", limit
+
+
 def explain_by_tracing(
     launch: Launch, arguments: Sequence[str], question: Question, announce: Callable[[str], None]
 ) -> Explanation:
-    """`announce` hears the answer's first paragraph as soon as that is known."""
+    """`announce` hears the answer's first paragraph in parts, as soon as each is known."""
     megatron = megatron_source(question.megatron, say)
     engine = transformer_engine_source(question.transformer_engine, megatron, say)
     newer = newer_than_known(megatron.version, engine.version)
     for warning in newer:  # at once too, since it may be why the trace breaks
         say(warning)
-    job = read_job(launch, arguments, megatron)
-    logged = (question.log and question.log.is_file() and read_log(question.log).logged) or Logged()
-    gpu, machine = machine_for(job, question, logged.out_of_memory)
-    is_as_logged = _is_as_logged(arguments, question, logged, machine)
+    job, logged = read_job(launch, arguments, megatron), question.logged
+    gpu, machine = machine_for(job, question)
+    is_as_logged = _is_as_logged(arguments, question, machine)
     ran_out = bool(logged.out_of_memory) and is_as_logged
     with Tracing(_folders_for(job, megatron, engine), gpu, job.environment) as tracing:
+        unchanged = partial(read_job, launch, Flags([], arguments).words_of("vocab-size"), megatron)
+        if logged.out_of_memory and not _shows_the_error(tracing, unchanged, question, logged.out_of_memory):
+            job = job.doubted("no trace shows why the log's run ran out of memory")
         asker = Asker(tracing, machine)
-        job = asker.accepted(job, is_from_a_log=launch.is_from_a_log)
-        load_fix = question.load_fix or launch.applies_load_fix or logged.load_fix
-        imbalance = min(question.imbalance or 1.0, possible_imbalance(job))
-        plan, found = _as_given(asker, Plan(job, imbalance, load_fix))
-        limit = None
-        if question.imbalance is None and found.fit == "fits" and most_imbalance(job) > 1:
-            limit = imbalance_limit(asker, plan, found)
-        paragraphs = [headline(found, plan.imbalance, condition(limit, plan), ran_out=ran_out)]
-        announce(paragraphs[0])
+        plan, first = _as_given(asker, _plan(asker, job, question))
+        job = plan.job
+        verdict, limit = _first_paragraph(asker, plan, first, question, announce, ran_out=ran_out)
         asker.run("the other stages", own := plan.select(plan.own_arms))
-        if (whole := _judged(asker, plan, own)).fit != found.fit:
-            found, limit = whole, None
-            paragraphs.append(f"A stage that was traced later changes that. {headline(found, plan.imbalance)}")
+        found = _judged(asker, plan, own)
+        if headline(found, plan.imbalance) != headline(first, plan.imbalance):
+            announce("\nA stage that was traced later changes that.")
+            verdict, limit = _first_paragraph(asker, plan, found, question, announce, ran_out=ran_out)
+        paragraphs = [verdict]
         paragraphs += on_the_log(logged, found, is_as_logged=is_as_logged)
 
         suggestions: list[Suggestion] | None = None
@@ -150,18 +187,22 @@ def explain_by_tracing(
     fits = _fits_by_arm(asker, plan)
     others, saved = _on_other_arms(asker, plan, fits, found)
     untold = [] if found.fit == "unknown" and not ran_out else found.doubts  # by the headline
+    is_resumed = found.deciding.is_resumed and plan.arm("resume") in fits  # a column needs every stage
+    arms = {name: _column(fits[name]) for name in FOUR_ARMS if name in fits}
+    if arms[own_arm := plan.arm("resume" if is_resumed else "scratch")].peak_bytes != _peak(fits[own_arm]):
+        untold.append("The table's peak is in a save. The job has no --save, so the verdict leaves that out.")
     return Explanation(
         trainer=f"{megatron} with {engine}",
         ranks=job.ranks,
         figures=dict(_FIGURES),
-        arms={name: _column(fits[name]) for name in FOUR_ARMS if name in fits},
+        arms=arms,
         verdict="\n".join(paragraphs + others),
         notes=job.notes + untold + _assumptions(asker, plan, question, gpu),
         advice=LOAD_FIX if saved else None,
         fit="does not fit" if ran_out else found.fit,
         gpu=gpu,
         capacity_bytes=machine.gpu.total_memory,
-        own_arm=plan.arm("resume" if found.deciding.is_resumed else "scratch"),
+        own_arm=own_arm,
         room_bytes=found.deciding.room,
         outside_bytes=found.deciding.outside,
         imbalance_limit=limit and round(limit, 2),
@@ -240,10 +281,8 @@ def _assumptions(asker: Asker, plan: Plan, question: Question, gpu: str) -> list
     notes = [f"The vocabulary is {vocabulary:,} with its padding."] if vocabulary else []
     if not (asker.machine.is_named or question.gpu):
         notes.append(f"Kernels and their workspaces are those of the {GPUS[gpu].name}; --gpu chooses another's.")
-    if question.log:
+    if plan.job.is_from_a_log:
         notes.append("A log does not show PYTORCH_CUDA_ALLOC_CONF, so it is taken from your environment.")
-    if question.log and not question.log.is_file():
-        notes.append("The log's own peaks and errors are read only from a file, and not from a pipe.")
     if plan.imbalance < (question.imbalance or 1):
         notes.append(f"This job's imbalance cannot be above {plan.imbalance:g}.")
     if plan.imbalance > 1:

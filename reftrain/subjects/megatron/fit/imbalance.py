@@ -1,5 +1,6 @@
 """How unevenly a real router may spread the tokens before a job stops fitting."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from reftrain.subjects.megatron.fit.asking import Asker, Plan
@@ -14,7 +15,10 @@ def possible_imbalance(job: TracedJob) -> float:
     """That of a rank which is sent all that it can be."""
     flags = job.given
     most = min(job.size("expert-model"), flags.get("num-experts", 1) / flags.value("moe-router-topk"))
-    return max(1.0, min(most, float(flags.get("moe-expert-capacity-factor", most))))
+    with suppress(ValueError):  # which Megatron's parser will report
+        if (capacity := float(flags.get("moe-expert-capacity-factor", most))) >= 0:  # a negative one means none
+            most = min(most, capacity)
+    return max(1.0, float(most))
 
 
 def most_imbalance(job: TracedJob) -> float:
@@ -73,16 +77,17 @@ def imbalance_limit(asker: Asker, plan: Plan, balanced: JobFit) -> float | None:
     return limit
 
 
-def condition(limit: float | None, plan: Plan) -> str:
+def condition(found: JobFit, plan: Plan) -> str:
     """It follows "the job fits, with ... to spare", or another verdict."""
-    most = most_imbalance(plan.job)
-    if plan.imbalance > 1 or most == 1:
+    if plan.imbalance > 1 or most_imbalance(plan.job) == 1:
         return ""
-    if limit is None:
-        return ", if routing is balanced"
-    if limit >= most:
-        return ", if routing is balanced. It still fits however the router spreads the tokens"
+    return f", {'even if' if found.deciding.fit == 'does not fit' else 'if'} routing is balanced"
+
+
+def on_the_limit(limit: float, job: TracedJob, subject: str) -> str:
+    if limit >= most_imbalance(job):
+        return f"{subject} still fits however the router spreads the tokens."
     return (
-        f", if routing is balanced. It stops fitting at an imbalance of about {limit:.2f}: "
-        "when one rank's experts get that many times their share in every layer"
+        f"{subject} stops fitting at an imbalance of about {limit:.2f}: "
+        "when one rank's experts get that many times their share in every layer."
     )

@@ -1,5 +1,6 @@
 """Single changes that would make a job fit. Each is traced; none is judged for its speed."""
 
+import os
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -7,9 +8,12 @@ from itertools import count
 
 from reftrain.config.flags import without
 from reftrain.record.explanation import Suggestion
+from reftrain.subjects.megatron.fit.allocator import not_replayed
 from reftrain.subjects.megatron.fit.asking import Asker, Plan
+from reftrain.subjects.megatron.fit.imbalance import condition
 from reftrain.subjects.megatron.fit.job import TracedJob
-from reftrain.subjects.megatron.fit.verdict import JobFit
+from reftrain.subjects.megatron.fit.traces import ALLOCATOR_VARIABLES
+from reftrain.subjects.megatron.fit.verdict import JobFit, RankFit
 
 _EXPANDABLE = "expandable_segments:True"
 _LOAD_FIX = "torchrun ... -m reftrain.load_fix"
@@ -23,7 +27,8 @@ Ladder = list[list[str]]
 def _recomputation(job: TracedJob) -> Ladder:
     flags = job.given
     if flags.get("recompute-granularity") == "full":
-        return []
+        is_every_layer = (flags.get("recompute-method"), flags.get("recompute-num-layers")) == ("uniform", 1)
+        return [] if is_every_layer else [_FULL_RECOMPUTATION.split()]
     is_selective = flags.has("recompute-granularity") or flags.has("recompute-activations")
     modules = flags.get("recompute-modules", ["core_attn"]) if is_selective else []
     more = ["moe" if flags.has("num-experts") else "mlp"]
@@ -75,20 +80,29 @@ def _with_expandable_segments(found: JobFit) -> tuple[str, JobFit] | None:
     """It takes no new trace. Megatron refuses them beside NCCL's registered buffers."""
     first = found.ranks[0]
     options = [option for option in "".join(first.history.settings[:1]).split(",") if option]
-    if _EXPANDABLE in options or first.job.given.has("use-nccl-ub"):
+    if _EXPANDABLE in options or first.job.given.has("use-nccl-ub") or not_replayed(first.history):
         return None
     setting = ",".join([*(option for option in options if "expandable_segments" not in option), _EXPANDABLE])
     ranks = [
         replace(rank, traced=replace(rank.traced, history=replace(rank.history, settings=(setting,))))
         for rank in found.ranks
     ]
-    return f"PYTORCH_CUDA_ALLOC_CONF={shlex.quote(setting)}", replace(found, ranks=ranks)
+    variable = next(filter((os.environ | first.job.environment).get, ALLOCATOR_VARIABLES), ALLOCATOR_VARIABLES[0])
+    return f"{variable}={shlex.quote(setting)}", replace(found, ranks=ranks)
+
+
+def _needs_one_connection(rank: RankFit) -> bool:
+    """A trace sets that variable if nobody has."""
+    is_set = "CUDA_DEVICE_MAX_CONNECTIONS" in {*os.environ, *rank.job.launch.exported}
+    return not is_set and rank.machine.gpu.major < 10 and rank.job.size("tensor-model") * rank.job.size("context") > 1
 
 
 def _is_better(changed: JobFit | None, found: JobFit) -> bool:
     """A change that adds a doubt does not work."""
     if changed is None or not set(changed.doubts) <= set(found.doubts):
         return False
+    if found.deciding.fit == "fits":  # and yet its log ran out of memory
+        return changed.deciding.room.low > found.deciding.room.low
     return changed.deciding.fit == "fits" or (changed.deciding.fit, found.deciding.fit) == ("tight", "does not fit")
 
 
@@ -124,11 +138,17 @@ def suggest(asker: Asker, plan: Plan, found: JobFit, read: Callable[[Sequence[st
         if not tried:
             break
         better = _try(asker, dict(tried.values()), found)
-        best |= {kind: (change, better[change]) for kind, (change, _) in tried.items() if change in better}
+        for kind, (change, _) in tried.items():
+            if change in better and (kind not in best or better[change].deciding.fit == "fits"):
+                best[kind] = change, better[change]
 
     def suggestion(change: str, fit: JobFit) -> Suggestion:
-        before, after = (each.known_bugs(job.megatron.version) for each in (job, fit.deciding.job))
+        changed = fit.deciding.job
+        before, after = (each.known_bugs(job.megatron.version) for each in (job, changed))
         bugs = [bug for bug in after if bug not in before]
-        return Suggestion(change, fit.fit, fit.deciding.room, f"It {fit.briefly()}.", bugs)
+        verdict = f"It {fit.briefly()}{condition(fit, replace(plan, job=changed))}."
+        if _needs_one_connection(fit.deciding) and not _needs_one_connection(found.deciding):
+            verdict += " Megatron then insists on CUDA_DEVICE_MAX_CONNECTIONS=1."
+        return Suggestion(change, fit.fit, fit.deciding.room, verdict, bugs)
 
     return [suggestion(*best[kind]) for kind in sorted(best)]

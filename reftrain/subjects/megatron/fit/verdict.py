@@ -1,8 +1,8 @@
 """Whether a job fits: each traced rank's allocations are replayed in what the GPU leaves to torch's allocator."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
 
 from reftrain.record.allocations import History
 from reftrain.record.explanation import Fit, Footprint, Range, total
@@ -90,21 +90,36 @@ def _deciding(ranks: list[RankFit]) -> RankFit:
 @dataclass(frozen=True)
 class JobFit:
     ranks: list[RankFit]
-    doubts: list[str]  # why the real job may need more than these ranks
-
-    @classmethod
-    def of(cls, ranks: list[RankFit], doubts: list[str]) -> Self:
-        settings = not_replayed(ranks[0].history)
-        unknown = [f"reftrain cannot replay torch's allocator with {', '.join(settings)}"] if settings else []
-        return cls(ranks, [*ranks[0].job.unbounded, *doubts, *unknown])
+    untraced: Sequence[str] = ()  # a doubt for each phase that broke
 
     @cached_property
     def deciding(self) -> RankFit:
         return _deciding(self.ranks)
 
     @property
+    def _fails_by_placement_alone(self) -> bool:
+        has_room = all(rank.peak.peak_bytes <= rank.budget.high for rank in self.ranks)
+        return has_room and self.deciding.fit == "does not fit"
+
+    @property
+    def _doubts_on_the_allocator(self) -> list[str]:
+        first = self.ranks[0]
+        if settings := not_replayed(first.history):
+            return [f"reftrain cannot replay torch's allocator with {', '.join(settings)}"]
+        if first.job.is_from_a_log and not first.history.settings and self._fails_by_placement_alone:
+            return ["that depends on PYTORCH_CUDA_ALLOC_CONF, which a log does not show"]
+        return []
+
+    @property
+    def doubts(self) -> list[str]:
+        """Why the real job may need more than these ranks. With another allocator, it may also need less."""
+        return [*self.ranks[0].job.unbounded, *self.untraced, *self._doubts_on_the_allocator]
+
+    @property
     def fit(self) -> Fit:
-        return "unknown" if self.doubts and self.deciding.fit != "does not fit" else self.deciding.fit
+        if self.deciding.fit == "does not fit":
+            return "unknown" if self._doubts_on_the_allocator and self._fails_by_placement_alone else "does not fit"
+        return "unknown" if self.doubts else self.deciding.fit
 
     def as_traced(self) -> str:
         """It follows "the job"."""

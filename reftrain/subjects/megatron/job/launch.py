@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain, takewhile
 from pathlib import Path
+from typing import IO
 
 from reftrain.config import catalog
 from reftrain.config.flags import Flags, Placed
@@ -32,8 +33,13 @@ _YAML_SECTION = re.compile(r"^(MODEL_)?ARGS *:", re.MULTILINE)
 _ITERATION_LINE = re.compile(r"\biteration +\d+/ *\d+ \| consumed samples")
 
 
-def read_launch(path: Path, environment: Mapping[str, str], script_arguments: Sequence[str] = ()) -> Launch:
-    """A bash script, Megatron's YAML or a log, told apart by name or text. It is read once, so it may be a pipe."""
+def read_launch(
+    path: Path, environment: Mapping[str, str], script_arguments: Sequence[str] = (), copy: IO[str] | None = None
+) -> Launch:
+    """A bash script, Megatron's YAML or a log, told apart by name or text.
+
+    It is read once, so it may be a pipe. For whoever needs more of a log, its text is written to `copy`.
+    """
     # Dying ranks leave broken characters in a log. In the other kinds they are refused below.
     with open_text(path, "surrogateescape") as file:
         blocks = iter(partial(file.read, LONGEST_SCRIPT + 1), "")
@@ -43,7 +49,7 @@ def read_launch(path: Path, environment: Mapping[str, str], script_arguments: Se
         is_script = text.lstrip().startswith("#!") or path.suffix.lower() in _SCRIPT_SUFFIXES
         as_log = without_colours(without_holes(head))
         if len(head) > LONGEST_SCRIPT or (not is_script and has_dump(as_log)):
-            launch = None if is_script else _read_dump_launch(path, chain([head], blocks))
+            launch = None if is_script else _read_dump_launch(path, _past_holes(path, chain([head], blocks), copy))
             if not launch and len(head) > LONGEST_SCRIPT:
                 raise InputError(f"{too_long(path, LONGEST_SCRIPT)}, unless it is a log with an argument dump")
             if not launch:
@@ -78,7 +84,7 @@ def _placed(launch: Launch, path: Path, text: str) -> Launch:
 
 def _read_dump_launch(path: Path, blocks: Iterable[str]) -> Launch | None:
     """None if the text has no dump."""
-    if (text := _from_last_dump(_past_holes(path, blocks))) is None:
+    if (text := _from_last_dump(blocks)) is None:
         return None
     if not (end := DUMP_END.search(text)):
         raise InputError(f"the argument dump in {path} is cut short: it has no `end of arguments` line")
@@ -91,7 +97,7 @@ def _read_dump_launch(path: Path, blocks: Iterable[str]) -> Launch | None:
     return Arguments(arguments).as_launch()
 
 
-def _past_holes(path: Path, blocks: Iterable[str]) -> Iterator[str]:
+def _past_holes(path: Path, blocks: Iterable[str], copy: IO[str] | None) -> Iterator[str]:
     """A sparse file or a device could be all hole, and have no end in sight."""
     hole = 0
     for block in blocks:
@@ -99,6 +105,8 @@ def _past_holes(path: Path, blocks: Iterable[str]) -> Iterator[str]:
         hole = 0 if text else hole + len(block)
         if hole > LONGEST_TEXT:
             raise InputError(too_long(f"a run of NULs in {path}", LONGEST_TEXT))
+        if copy:
+            copy.write(text)
         yield text
 
 
@@ -122,14 +130,16 @@ def split_arguments(arguments: Sequence[str]) -> tuple[list[str], Sequence[str]]
     return positional, arguments[len(positional) :]
 
 
-def launch_from_arguments(arguments: Sequence[str], environment: Mapping[str, str]) -> tuple[Launch, Sequence[str]]:
+def launch_from_arguments(
+    arguments: Sequence[str], environment: Mapping[str, str], copy: IO[str] | None = None
+) -> tuple[Launch, Sequence[str]]:
     """A launch file and the flags that follow it; or what would follow `torchrun`; or nothing but flags."""
     positional, flags = split_arguments(arguments)
     program = entry_position(list(arguments))
     if positional and (
         program is None or (program > 0 and os.path.isfile(positional[0]) and not _is_load_fix(positional[0]))
     ):
-        return read_launch(Path(positional[0]), environment, positional[1:]), flags
+        return read_launch(Path(positional[0]), environment, positional[1:], copy), flags
     if not arguments:
         raise InputError("explain needs a launch file, or Megatron's flags")
     launcher, name = ([], "pretrain_gpt.py") if program is None else (list(arguments[:program]), arguments[program])

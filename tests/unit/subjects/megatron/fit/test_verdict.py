@@ -1,6 +1,7 @@
 """`explain --megatron` on made-up traces, whose bytes follow the flags in a way that can be worked out by hand."""
 
 import json
+import os
 import re
 from pathlib import Path
 
@@ -31,7 +32,7 @@ class MadeUp:
         self.hole = 0  # a block that the build frees, and that the weights then pin
         self.layers = {}  # of the stages that have more than one
         self.lines = []  # alive at every peak
-        self.settings, self.failures, self.ran = (), {}, []
+        self.settings, self.failures, self.unrecognized, self.ran = (), {}, [], []
 
     def __enter__(self):
         return self
@@ -50,7 +51,7 @@ class MadeUp:
         if failure := next((failure for word, failure in self.failures.items() if word in trace.title), None):
             return Outcome(failure=failure)
         if trace.settings.until == "parse":
-            return Outcome()
+            return Outcome(unrecognized=self.unrecognized)
         flags, stage = Flags(trace.flags, []), trace.settings.stage
         if trace.settings.until == "forward":
             first_pass = PhaseEvents("step", pack([(self.layers.get(stage, 1), 0, ALLOCATE)]))
@@ -141,6 +142,21 @@ def test_tensors_that_would_fit_do_not_if_the_allocator_cannot_place_them(traces
 def test_an_allocator_that_cannot_be_replayed_leaves_the_verdict_unknown(traces, answer):
     traces.settings = ("backend:cudaMallocAsync",)
     assert re.search("unknown whether .*backend:cudaMallocAsync", answer()["verdict"])
+    traces.hole = 25
+    said = answer("--gpu-memory 40 --suggest")
+    assert said["fit"] == "unknown", "that allocator may be able to place the tensors"
+    assert not any("expandable" in each["change"] for each in said["suggestions"])
+    assert answer("--gpu-memory 30")["fit"] == "does not fit"
+
+
+def test_a_log_does_not_say_whether_its_allocator_could_place_the_tensors(traces, answer, tmp_path):
+    traces.hole, traces.activations = 25, 5
+    (log := tmp_path / "job.log").write_text((DATA / "cases/oom-32gb.log").read_text().partition("torch.cuda")[0])
+    said = answer("--gpu-memory 40 --suggest", job=log)
+    assert (said["fit"], said["suggestions"][0]["fit"]) == ("unknown", "fits")
+    assert answer("--gpu-memory 30", job=log)["fit"] == "does not fit"
+    traces.settings = ("expandable_segments:False",)
+    assert answer("--gpu-memory 40", job=log)["fit"] == "does not fit"
 
 
 def test_a_workspace_that_cudnn_may_not_need_cannot_make_a_job_not_fit(traces, answer):
@@ -153,6 +169,8 @@ def test_only_the_loads_and_saves_that_the_job_makes_count(traces, answer):
     traces.loading, traces.saving = {0: 75}, 75
     assert answer()["fit"] == "fits"
     assert "Resumed from a checkpoint, it peaks at 87,040 MiB and does not fit" in answer()["verdict"]
+    assert "The job has no --save" in " ".join(answer()["notes"])
+    assert "no --save" not in " ".join(answer("--save x")["notes"])
     assert answer("--save x")["fit"] == "does not fit"
     assert answer("--save x --ckpt-format torch")["fit"] == "tight"
     resumed = answer("--load x --suggest")
@@ -165,6 +183,16 @@ def test_a_load_that_cannot_be_traced_leaves_unknown_only_a_job_that_loads(trace
     traces.failures = {"resume": Failure("load", "KeyError: 'step'")}
     assert answer()["fit"] == "fits"
     assert "unknown whether the job fits: its resume could not be traced" in answer("--load x")["verdict"]
+
+
+def test_a_job_has_an_answer_if_only_some_stages_loads_can_be_traced(traces, printed):
+    traces.failures, traces.loading = {"resume-off of stage 1": Failure("load", "KeyError: 'step'")}, {0: 75}
+    assert "does not fit" in printed("--load x --pipeline-model-parallel-size 2")
+
+
+def test_a_job_that_is_not_what_its_flags_say_gets_no_verdict(traces, answer, refusal):
+    assert answer("--load x --use-checkpoint-args")["fit"] == "unknown"
+    assert "only training" in refusal("explain", "--megatron", "0.21.0", *JOB.split(), "--skip-train")
 
 
 def test_an_entry_script_that_is_not_at_hand_leaves_the_verdict_unknown(answer):
@@ -192,10 +220,24 @@ def test_a_missing_package_is_not_megatrons_refusal(traces, capsys, message, sta
 def test_a_real_router_is_told_the_imbalance_at_which_the_job_stops_fitting(answer):
     said = answer(f"{MOE} --gpu-memory 40 --outside 0 --pipeline-model-parallel-size 2")
     assert said["imbalance_limit"] == 1.5
-    assert "It stops fitting at an imbalance of about 1.50" in said["verdict"].partition("\n")[0]
+    assert "The job stops fitting at an imbalance of about 1.50" in said["verdict"].partition("\n")[0]
     assert "however the router" in answer(f"{MOE} --gpu-memory 100")["verdict"]
+    assert answer(f"{MOE} --gpu-memory 40 --outside 0 --moe-expert-capacity-factor -1")["imbalance_limit"] == 1.5
     for balanced in ("--moe-router-force-load-balancing", "--expert-model-parallel-size 1"):
         assert "routing" not in answer(f"{MOE} {balanced}")["verdict"]
+
+
+def test_the_verdict_does_not_wait_for_the_imbalance(traces, printed, capsys, monkeypatch):
+    run, before = traces.run, []
+
+    def watched(some, progress):
+        if any(trace.settings.imbalance > 1 for trace in some):
+            before.append(capsys.readouterr().out)
+        return run(some, progress)
+
+    monkeypatch.setattr(traces, "run", watched)
+    assert printed(MOE).startswith("The job stops fitting at")
+    assert "the job fits, with 46,755 MiB to spare, if routing is balanced." in before[0]
 
 
 def test_an_imbalance_is_that_of_one_rank(answer):
@@ -246,6 +288,22 @@ def test_suggestions_are_the_mildest_of_each_kind_that_work_with_the_cheapest_fi
     assert (answer("--quick --suggest")["suggestions"], len(traces.ran)) == ([], 2)
 
 
+def test_a_suggestion_says_what_it_depends_on(traces, answer, monkeypatch):
+    def suggested(flags):
+        return {each["change"]: each["verdict"] for each in answer(f"{flags} --suggest")["suggestions"]}
+
+    monkeypatch.delenv("CUDA_DEVICE_MAX_CONNECTIONS", raising=False)
+    assert suggested(f"{MOE} --gpu-memory 25 --outside 0")["--tensor-model-parallel-size 2 --sequence-parallel"] == (
+        "It fits, with 5,120 MiB to spare, if routing is balanced. "
+        "Megatron then insists on CUDA_DEVICE_MAX_CONNECTIONS=1."
+    )
+    tight = [change for change in suggested("--gpu-memory 23") if "tensor" in change]
+    assert tight == ["--tensor-model-parallel-size 2 --sequence-parallel"], "and not on twice the GPUs"
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", setting := "max_split_size_mb:99999")
+    traces.hole, traces.settings = 25, (setting,)
+    assert f"PYTORCH_ALLOC_CONF={setting},expandable_segments:True" in suggested("--gpu-memory 40")
+
+
 def test_a_suggestion_warns_of_the_bugs_that_it_would_bring(answer):
     flags = "--fp8-format e4m3 --fp8-recipe mxfp8 --use-distributed-optimizer --gpu-memory 28 --outside 0 --suggest"
     gather = answer(f"{flags} --megatron 0.14.0")["suggestions"][0]
@@ -260,10 +318,33 @@ def test_a_log_gives_its_capacity_and_its_run_outranks_the_trace(traces, answer)
     assert said["verdict"].startswith("On GPUs of 32,502 MiB, the job does not fit: the log's run ran out of memory.")
     assert "asked for 1,126 MiB" in said["verdict"]
     assert sum(low for low, _ in said["outside_bytes"].values()) == pytest.approx(1226 * MIB, abs=MIB)
+
+
+@pytest.mark.parametrize(("activations", "fit"), [(1, "unknown"), (6, "fits")])
+def test_a_change_to_a_run_that_ran_out_fits_only_if_the_trace_shows_why_it_did(traces, answer, activations, fit):
+    traces.activations, log = activations, DATA / "cases/oom-32gb.log"
     for change, capacity in (("--micro-batch-size 1", 31.74 * GIB), ("--gpu h100", 81_079 * MIB)):
         said = answer(change, job=log)
-        assert (said["fit"], said["capacity_bytes"]) == ("fits", round(capacity))
+        assert (said["fit"], said["capacity_bytes"]) == (fit, round(capacity))
         assert "which lacked your changes, ran out of memory" in said["verdict"]
+    suggested = {each["change"]: each["fit"] for each in answer("--suggest", job=log)["suggestions"]}
+    assert suggested["--micro-batch-size 2"] == fit
+    assert not any("expandable" in change or "--recompute-modules" in change for change in suggested), "no help here"
+
+
+def test_a_logs_argument_that_has_no_flag_leaves_the_verdict_unknown(traces, answer):
+    traces.activations, traces.unrecognized = 6, ["--xielu"]
+    said = answer("--micro-batch-size 1", job=DATA / "cases/oom-32gb.log")
+    assert (said["fit"], "--xielu have no flag" in said["verdict"]) == ("unknown", True)
+
+
+def test_a_log_from_a_pipe_gives_its_error_too(traces, answer):
+    traces.activations, log = 1, DATA / "cases/oom-32gb.log"
+    reader, writer = os.pipe()
+    with open(writer, "wb") as pipe:
+        pipe.write(log.read_bytes())
+    with open(reader):
+        assert answer(job=f"/dev/fd/{reader}") == answer(job=log)
 
 
 def test_a_logs_peak_and_newer_error_stand_beside_the_trace(traces, answer, tmp_path):
@@ -300,7 +381,9 @@ def test_a_size_that_is_none_is_refused(traces, option, capsys):
     assert option.split()[0] in capsys.readouterr().err
 
 
-def test_the_verdict_does_not_wait_for_stages_like_an_earlier_one_but_they_may_correct_it(traces, answer, monkeypatch):
+def test_the_verdict_does_not_wait_for_stages_like_an_earlier_one_but_they_may_correct_it(
+    traces, answer, printed, monkeypatch
+):
     before_the_verdict, real = [], explain.headline
 
     def headline(*arguments, **options):
@@ -311,10 +394,14 @@ def test_the_verdict_does_not_wait_for_stages_like_an_earlier_one_but_they_may_c
     traces.layers = {3: 2, 4: 2}
     flags = "--pipeline-model-parallel-size 8 --load /nowhere --quick"
     answered = answer(flags)
-    assert before_the_verdict == [{0, 1, 3, 7}]
+    assert before_the_verdict[0] == {0, 1, 3, 7}
     assert (answered["fit"], len(answered["arms"]["resume-off"]["stages"])) == ("fits", 8)
 
     traces.loading = {5: 90}
     answered = answer(flags)
     assert answered["fit"] == "does not fit"
-    assert re.search(r"traced later changes that.* does not fit.* stage 5", answered["verdict"])
+    assert re.match(r"On H100 GPUs of 81,079 MiB, the job does not fit.* stage 5", answered["verdict"])
+    assert re.search(r"(?s)fits.*\n\nA stage that was traced later changes that.* does not fit", printed(flags))
+
+    traces.loading = {5: 40}
+    assert answer(flags)["room_bytes"][0] < 30 * GIB
