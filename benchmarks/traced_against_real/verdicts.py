@@ -1,6 +1,7 @@
 """Verdicts, reserved peaks and budgets, written down first and then put to an H100."""
 
 import json
+import math
 import re
 import tempfile
 import time
@@ -17,7 +18,8 @@ from reftrain.config.flags import Flags, without
 from reftrain.emulator.gpus import GPUS
 from reftrain.errors import RunError
 from reftrain.record.explanation import total
-from reftrain.record.model import mib
+from reftrain.record.model import in_mib, mib
+from reftrain.runner.leases import visible_gpus
 from reftrain.subjects.megatron.fit.allocator import least_budget
 from reftrain.subjects.megatron.fit.job import TracedJob
 from reftrain.subjects.megatron.fit.outside import Machine
@@ -26,8 +28,8 @@ from reftrain.subjects.megatron.fit.verdict import JobFit, RankFit
 RELEASE = "0.21.0"
 STEPS = 8  # reserved memory has been seen to grow in the fifth
 BUDGETS = {"more": 1.03, "less": 0.97}
-RUNS, FAILS = "runs", "out of memory"
-_OUT_OF_MEMORY = re.compile(r"out of memory|_ALLOC_FAILED|Failed to CUDA calloc")
+RUNS, FAILS, BROKE = "runs", "out of memory", "broke"
+_OUT_OF_MEMORY = re.compile(r"out of memory|_ALLOC(ATION)?_FAILED|Failed to CUDA calloc")
 
 
 def _job(name: str, **exported: str) -> TracedJob:
@@ -68,16 +70,25 @@ def _run(name: str, **exported: str) -> dict[str, Any]:
             (steps,) = run_plainly(job.megatron, job, flags, Path(folder))
         except RunError as error:
             print(f"{name}: {error}", flush=True)
-            return {"ending": FAILS if _OUT_OF_MEMORY.search(str(error)) else "broke"}
+            return {"ending": FAILS if _OUT_OF_MEMORY.search(str(error)) else BROKE, "error": str(error)}
     figures = {key: max(step[key] for step in steps) for key in ("peak_bytes", "reserved_bytes", "outside_bytes")}
-    return {"ending": RUNS if len(steps) == STEPS else "broke", **figures}
+    return {"ending": RUNS if len(steps) == STEPS else BROKE, **figures}
+
+
+def _require_the_machine(engine: str) -> None:
+    """A run elsewhere would be stored as if it tested the predictions."""
+    if not (installed := metadata.version("transformer_engine")).startswith(engine):
+        raise SystemExit(f"predict with --transformer-engine {installed}, which this machine has")
+    sizes = [gpu.memory_bytes for gpu in visible_gpus()]
+    if not (sizes and math.isclose(sizes[0], GPUS["h100"].total_memory, rel_tol=0.005)):
+        raise SystemExit(f"the predictions are for a GPU of {in_mib(GPUS['h100'].total_memory)}, and this has none")
 
 
 def run(file: Path, minutes: float) -> None:
     """It goes on where an earlier call stopped, and tries again what broke. Small jobs run side by side."""
     stored, start = json.loads(file.read_text()), time.monotonic()
-    if not (engine := metadata.version("transformer_engine")).startswith(stored["transformer_engine"]):
-        raise SystemExit(f"predict with --transformer-engine {engine}, which this machine has")
+    _require_the_machine(stored["transformer_engine"])
+    endings: list[str] = []
     batches: list[dict[str, tuple[str, dict[str, str]]]] = [{name: (name, {})} for name in NEAR_THE_LIMIT]
     for side, factor in BUDGETS.items():
         budgets = {name: round(factor * stored["predicted"][name]["budget_bytes"]) for name in IN_A_BUDGET}
@@ -91,7 +102,10 @@ def run(file: Path, minutes: float) -> None:
             started = {title: pool.submit(_run, name, **exported) for title, (name, exported) in batch.items()}
         stored["runs"] |= {title: future.result() for title, future in started.items()}
         file.write_text(json.dumps(stored, indent=1))
-        print(f"{time.monotonic() - start:.0f} s: {'; '.join(batch)}", flush=True)
+        endings += [stored["runs"][title]["ending"] for title in batch]
+        print(f"{time.monotonic() - start:.0f} s: {'; '.join(batch)}: {'; '.join(endings[-len(batch) :])}", flush=True)
+        if endings == [BROKE, BROKE]:
+            raise SystemExit("The first two jobs broke, so the others would too. Call this again to try them anyway.")
 
 
 def _ending(stored: dict[str, Any], title: str) -> str | None:
@@ -113,7 +127,8 @@ def _judge_verdicts(stored: dict[str, Any]) -> None:
         rows.append([*row, *(mib(size, 0) for size in sizes), outside, mib(real.get("outside_bytes"), 0)])
     print_table(rows, labels=3)
     verdicts = [fit for fit, _ in pairs]
-    print(f"Tight: {verdicts.count('tight')}. Unknown: {verdicts.count('unknown')}.")
+    near = sum(abs(stored["predicted"][name]["of_the_limit"] - 1) <= 0.1 for name in NEAR_THE_LIMIT)
+    print(f"Within 10% of the limit: {near}. Tight: {verdicts.count('tight')}. Unknown: {verdicts.count('unknown')}.")
     if ended := sum(ending is not None for _, ending in pairs):
         print(f"Of {ended} that were run, {pairs.count(('fits', FAILS))} fit and failed,", end=" ")
         print(f"and {pairs.count(('does not fit', RUNS))} did not fit and ran.")
