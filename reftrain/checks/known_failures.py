@@ -28,6 +28,13 @@ _TESTS_OF_FORMAT = {
 
 # The worst first. A crash spoils no weights, and "small" is a difference too small to matter.
 Harm = Literal["values", "crash", "memory", "small"]
+# Conditions that only our manual has a word for.
+_SPELLED_OUT = {
+    "gather": "--fp8-param-gather",
+    "overlap": "--overlap-param-gather",
+    "a load": "a checkpoint load",
+    "a reshardable save": "--dist-ckpt-optim-fully-reshardable",
+}
 
 
 @dataclass(frozen=True)
@@ -45,7 +52,8 @@ class Bug:
     @property
     def needs(self) -> str:
         """The conditions, for a sentence."""
-        return " and ".join(self.conditions.rsplit(", ", 1))
+        spelled = re.sub(rf"\b({'|'.join(_SPELLED_OUT)})\b", lambda found: _SPELLED_OUT[found[0]], self.conditions)
+        return " and ".join(spelled.rsplit(", ", 1))
 
     @property
     def reference(self) -> str:

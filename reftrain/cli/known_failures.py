@@ -34,7 +34,7 @@ def _entry(finding: Finding) -> str:
     keys: dict[str, object] = {"tests": finding.test, "versions": ">=0", "reason": one_line(reason)}
     bound, norm_bound = bounds_for(finding.size, finding.norm_error, in_bytes=finding.check == "Memory")
     if bound is None:
-        keys["message"] = "".join(finding.details[:1]).partition("\n")[0][:_LONGEST_MESSAGE]
+        keys["message"] = finding.first_line[:_LONGEST_MESSAGE]
     else:
         keys["bound"] = math.ceil(bound) if finding.check == "Memory" else float(f"{bound:.3g}")
     if finding.norm_error is not None:

@@ -67,8 +67,8 @@ def _finding(item: pytest.Function, tier: str, call: pytest.CallInfo[None], repo
     parameters: dict[str, Any] = item.callspec.params if hasattr(item, "callspec") else {}
     check = parameters.get("check")
     error = call.excinfo.value if call.excinfo else None
-    # A planned check fails only through `pytest.fail`, which raises no Exception. Anything else is a fault of ours.
-    undecided = Exception if check else RunError | InputError
+    # A planned test fails only through `pytest.fail`, which raises no Exception. Anything else is a fault of ours.
+    undecided = Exception if check or "case" in parameters else RunError | InputError
     outcome: Outcome = "no verdict" if isinstance(error, undecided) else report.outcome
     topic = check.name if check else item.originalname.removeprefix("test_").replace("_", " ")
     finding = Finding(
@@ -179,6 +179,12 @@ class Collector:
         idle = selected - self._ran
         return sorted(idle if idle == selected else idle & set(re.findall(r"\w+", self._config.option.markexpr)))
 
+    def _selection(self) -> str:
+        option = self._config.option
+        if option.deselect or getattr(option, "lf", False) or any("::" in path for path in self._config.args):
+            return "your choice of tests"
+        return shell_command(["-k", option.keyword]) if option.keyword else ""
+
     # Before pytest may delete its temporary folder, where the records are.
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -193,8 +199,7 @@ class Collector:
             gaps.append(str(stopped))
         if gaps:
             findings.append(Finding("pytest", "Run", "", "every selected test ran", "no verdict", gaps))
-        selection = shell_command(["-k", keyword]) if (keyword := self._config.option.keyword) else ""
-        self._results = replace(self._runs_shown(), findings=findings, scopes=self._scopes, selection=selection)
+        self._results = replace(self._runs_shown(), findings=findings, scopes=self._scopes, selection=self._selection())
         if session.exitstatus == pytest.ExitCode.TESTS_FAILED and session.testsfailed == broken:
             session.exitstatus = _NO_VERDICT
         if gaps:

@@ -29,6 +29,7 @@ from reftrain.conformance.options import settings_of
 from reftrain.errors import RunError
 from reftrain.report.text import shell_command
 from reftrain.runner.subject import Subject
+from reftrain.subjects.megatron.suite.subject import STOCK
 from reftrain.subjects.scenarios import SHIPPED_BASELINES
 
 
@@ -70,12 +71,17 @@ def test_check(subject: Subject, other: Subject | None, check: Check, draft: Fin
     except RunError as error:
         draft.note(upstream=[bug.name for bug in subject.recognize(check, Verdict("no verdict", [str(error)]))])
         raise
-    draft.note(upstream=[bug.name for bug in subject.bugs_behind(check, verdict)])
+    upstream = [bug.name for bug in subject.bugs_behind(check, verdict)]
     excuse = subject.excuse(check, verdict)
     if other and not excuse:
         verdict, excuse = unless_no_worse(verdict, subject.beside(other, check, verdict), check.rule, other.title)
     if known and not excuse and (verdict.passed or not other):
         verdict = known.applied_to(verdict)
+    if upstream and (other or known) and not excuse and verdict.outcome == "failed":
+        # It is worse than the base, or than its entry allows, and so it is new whichever bug it is.
+        hint = f"it looks like upstream's {' and '.join(upstream)}"
+        verdict, upstream = replace(verdict, details=[*verdict.details[:1], hint, *verdict.details[1:]]), []
+    draft.note(upstream=upstream)
     _hand_in(verdict, draft, excuse)
 
 
@@ -100,7 +106,10 @@ def test_baseline(
 
     near = [root / "baselines" for root in (here, pytestconfig.rootpath) if (root / "baselines").is_dir()]
     folder = here / (pytestconfig.getoption("reftrain_baselines") or next(iter(near), "baselines"))
-    options = [f"--tier={subject.tier}", *replace(settings, rehearsal=False, thorough=False).as_options("")]
+    # No stock Megatron passes every check, and a baseline is refused for a failure that is not known.
+    known = settings.known_failures or (STOCK if settings.megatron else None)
+    for_update = replace(settings, rehearsal=False, thorough=False, known_failures=known)
+    options = [f"--tier={subject.tier}", *for_update.as_options("")]
     if folder != here / "baselines":
         options.append(f"--baselines={folder}")
     update = shell_command(["reftrain", "baselines", "update", *options])

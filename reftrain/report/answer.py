@@ -6,14 +6,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
-from reftrain.checks.known_failures import Bug, Harm, without_numbers
+from reftrain.checks.baselines import CLAIM as AS_IN_THE_BASELINE
+from reftrain.checks.baselines import needs_no_more_memory
+from reftrain.checks.differences import within_tolerance
+from reftrain.checks.known_failures import STILL_FAILS, Bug, Harm, without_numbers
 from reftrain.errors import cause_in, tells_of_a_broken_run
 from reftrain.record.model import in_mib
 from reftrain.report.outline import Entry, Section, fold
-from reftrain.report.results import RED, Finding, Results
+from reftrain.report.results import RED, Finding, Results, most
 
 _TOO_SMALL = 1e-6  # of a weight's norm: ten times fp32's rounding
 _MOST_NAMED = 3  # causes or cures in one line
+_OF_THE_SET_UP = ("Run", "Active", "Arms", "Repeat")  # these say that runs can be judged, and not that they are right
 _CRASH = re.compile(r"accepts it, and then (crashes|hangs)")
 _IN_GATHER = re.compile(r"with gather: (?!.*accepts it)")  # wrong numbers, where Equivalent gathers
 _PLACE = re.compile(r"^(rank \d|step \d|load at|save at|evaluation at)[^:]*: ")
@@ -39,6 +43,13 @@ class Cause:
         return not self.bug and self.lead.standing == "failed"
 
     @property
+    def is_a_fault(self) -> bool:
+        """And not a want of evidence, a check that a known NaN stopped, or a known failure that has gone."""
+        lead = self.lead
+        is_stopped = lead.standing == "expected to fail" and lead.check == "Memory" and lead.size is None
+        return bool(self.bug) or not (lead.standing == "no verdict" or is_stopped or lead.claim == STILL_FAILS)
+
+    @property
     def label(self) -> str:
         return "known" if self.bug else self.lead.standing
 
@@ -56,8 +67,8 @@ class Cause:
 
 def _is_of_memory(finding: Finding) -> bool:
     """A baseline has losses too, and lists them first."""
-    of_bytes = finding.check == "Baseline" and "".join(finding.details[:1]).startswith("rank ")
-    return finding.check == "Memory" or of_bytes
+    of_bytes = finding.check == "Baseline" and finding.first_line.startswith("rank ")
+    return finding.check == "Memory" or of_bytes or finding.claim == needs_no_more_memory.claim
 
 
 def _harm_of(finding: Finding) -> Harm:
@@ -65,12 +76,12 @@ def _harm_of(finding: Finding) -> Harm:
         return "memory"
     if finding.check == "Coherent" and finding.size is not None and finding.size < _TOO_SMALL:
         return "small"
-    return "crash" if _CRASH.search("".join(finding.details[:1])) else "values"
+    return "crash" if _CRASH.search(finding.first_line) else "values"
 
 
 def _likeness(finding: Finding) -> tuple[str | None, ...]:
     """What findings share if they have one cause, whichever case, rank and step it showed in."""
-    first_line = "".join(finding.details[:1]).partition("\n")[0]
+    first_line = finding.first_line
     if finding.standing == "no verdict":
         return finding.standing, cause_in(first_line) if tells_of_a_broken_run(first_line) else first_line
     said = "" if _is_of_memory(finding) else without_numbers(_PLACE.sub("", first_line))
@@ -108,40 +119,60 @@ def _where(cause: Cause) -> str:
     size = f", by up to {in_mib(max(sizes))}" if sizes and cause.harm == "memory" else ""
     if cause.bug:
         return f"with {cause.bug.needs}{size} ({cause.bug.name})"
-    return f"in {Entry.of(cause.findings).subject(most_cases=2)}{size}{' (new)' * cause.is_new}"
+    return f"in the check {Entry.of(cause.findings).subject(most_cases=2)}{size}{' (new)' * cause.is_new}"
 
 
-def _state(findings: Sequence[Finding], found: Sequence[Cause], leads: dict[Harm, str], fine: str) -> str:
-    """Of one kind of check. `leads` begin the sentence on each kind of harm, and `fine` that on none."""
-    sentences = []
-    for harm, lead in leads.items():
-        places = dict.fromkeys(_where(cause) for cause in found if cause.harm == harm and cause.label != "no verdict")
-        sentences += [f"{lead} {_listed(list(places))}."] if places else []
-    passed, undecided = (sum(one.outcome == outcome for one in findings) for outcome in ("passed", "no verdict"))
-    if undecided:
+def _state(findings: Sequence[Finding], found: Sequence[Cause], leads: dict[Harm, str]) -> str:
+    """Of one kind of check. `leads` begin the sentence on each kind of harm."""
+    faults = [cause for cause in found if cause.is_a_fault and cause.harm in (*leads, "small")]
+    places = defaultdict(list)
+    for cause in faults:
+        if cause.harm in leads:
+            places["Changed" if cause.lead.claim == AS_IN_THE_BASELINE else leads[cause.harm]].append(_where(cause))
+    sentences = [f"{lead} {_listed(list(dict.fromkeys(where)))}." for lead, where in places.items()]
+
+    passed = [one for one in findings if one.outcome in ("passed", "outdated") or one.claim == STILL_FAILS]
+    red = [one for one in findings if one.standing in RED and one.claim != STILL_FAILS]
+    told = {id(one) for cause in faults for one in cause.findings if one.outcome != "no verdict"}
+    if undecided := sum(id(one) not in told for one in red):
         sentences.append(f"No verdict from {counted(undecided, 'check')}.")
     if sentences:
-        return " ".join(sentences + [f"{counted(passed, 'other check')} passed."] * bool(passed))
-    small = sum(one.standing in RED for one in findings)
-    but = f", and {small} found only differences too small to matter" if small else ""
-    return f"{fine}: {counted(passed, 'check')} passed{but}." if passed or small else "Not checked."
+        return " ".join(sentences + [f"{counted(len(passed), 'other check')} passed."] * bool(passed))
+    if all(one.check in _OF_THE_SET_UP for one in passed + red):
+        return "Not checked."
+    small = f", and {len(red)} found only differences too small to matter" * bool(red)
+    return f"No fault found: {counted(len(passed), 'check')} passed{small}."
 
 
 def _has_only_logs(results: Results) -> bool:
     return any(not run.record.has("states") and run.record.logged for run in results.runs)
 
 
+def _of_gather(findings: Sequence[Finding], found: Sequence[Cause]) -> str:
+    """What the pairs show, unless some failure could be gather's."""
+    pairs = [finding for finding in findings if finding.check == "Pair" and finding.standing != "skipped"]
+    harmful = (one for cause in found if cause.harm in ("values", "crash") for one in cause.findings)
+    if not pairs or any(pair.standing != "passed" for pair in pairs):
+        return ""
+    if any(one.check not in ("Equivalent", "Oracle") or any(map(_IN_GATHER.search, one.details)) for one in harmful):
+        return ""
+    if in_bits := sum(not pair.claim.startswith(within_tolerance.claim) for pair in pairs):
+        return f"--fp8-param-gather keeps the numbers, in {counted(in_bits, 'pair')} of runs with and without it. "
+    return "With and without --fp8-param-gather, the losses agree; bits were not compared. "
+
+
 def _values(results: Results, found: Sequence[Cause]) -> str:
     findings = [finding for finding in results.findings if not _is_of_memory(finding)]
-    pairs = {finding.standing for finding in findings if finding.check == "Pair"}
-    harmful = (one for cause in found if cause.harm in ("values", "crash") for one in cause.findings)
-    of_gather = any(
-        one.check not in ("Equivalent", "Oracle") or _IN_GATHER.search("".join(one.details[:1])) for one in harmful
-    )
-    agree = "passed" in pairs and pairs.isdisjoint(RED) and not of_gather
-    leads: dict[Harm, str] = {"values": "Apart from gather, wrong" if agree else "Wrong", "crash": "Crashes"}
-    gather = "With and without gather, the losses agree. " if _has_only_logs(results) else "Gather keeps the numbers. "
-    return gather * agree + _state(findings, found, leads, "Right")
+    gather = _of_gather(findings, found)
+    wrong = "For other reasons, values are wrong" if gather else "Wrong"
+    return gather + _state(findings, found, {"values": wrong, "crash": "It crashes"})
+
+
+def _memory(results: Results, found: Sequence[Cause], sections: Sequence[Section]) -> str:
+    """A shrunken job's excess looks like nothing, unless its peak stands beside it."""
+    said = _state([one for one in results.findings if _is_of_memory(one)], found, {"memory": "Too high"})
+    peak = most(run.peak_bytes for section in sections for run in section.runs)
+    return f"{said} For scale, the highest peak is {in_mib(peak)} a rank." if peak and "by up to" in said else said
 
 
 def _origins(found: Sequence[Cause]) -> str:
@@ -151,8 +182,8 @@ def _origins(found: Sequence[Cause]) -> str:
     sentences = {
         "failed": "new.",
         "no verdict": "left checks without a verdict.",
-        "known": f"known upstream: {names}.",
-        "expected to fail": "excused by your known failures or your base.",
+        "known": f"known in upstream Megatron: {names}.",
+        "expected to fail": "excused by your known-failures file or by --reftrain-against.",
     }
     said = [f"{labels[label]} {sentence}" for label, sentence in sentences.items() if labels[label]]
     if said and not (labels["failed"] or labels["no verdict"]):
@@ -162,15 +193,15 @@ def _origins(found: Sequence[Cause]) -> str:
 
 def _to_do(results: Results, found: Sequence[Cause]) -> Iterator[str]:
     if any(cause.is_new for cause in found):
-        yield "Look into the new failures: each has its command below."
+        yield "Look into the new failures below."
     if results.outcome == "no verdict" or any(cause.label == "no verdict" for cause in found):
-        yield "Mend what left no verdict, and run again."
+        yield "Fix what prevented a verdict, and run again."
     cures = list(dict.fromkeys(cause.bug.cure for cause in found if cause.bug and cause.harm != "small"))
     yield from cures[:_MOST_NAMED]
     if cures[_MOST_NAMED:]:
-        yield "The other cures are below."
+        yield f"See below for {counted(len(cures) - _MOST_NAMED, 'more cure')}."
     if any(finding.test and finding.upstream and finding.outcome == "failed" for finding in results.findings):
-        yield "To excuse upstream's bugs, give --reftrain-known-failures=stock."
+        yield "To excuse the known bugs in CI, add --reftrain-known-failures=stock."
     if any(finding.outcome == "outdated" for finding in results.findings):
         yield "Update the outdated baselines."
 
@@ -179,13 +210,17 @@ def _not_tested(results: Results, sections: Sequence[Section]) -> Iterator[str]:
     yield from results.untested
     if any(section.group.endswith(", emulated") for section in sections):
         yield "real GPUs"
+    if any(run.record.labels.get("built_in") == "True" for run in results.runs if run.record.subject == "megatron"):
+        yield "your own job (give --reftrain-launch=SCRIPT)"
     if _has_only_logs(results):
         yield "weights and gradients, which logs do not show"
     if results.selection:
         yield f"whatever {results.selection} leaves out"
-    for standing, why in (("unchecked", "with no baseline"), ("skipped", "skipped")):
-        if number := sum(finding.standing == standing for finding in results.findings):
-            yield f"{counted(number, 'check')} {why}"
+    standings = Counter(finding.standing for finding in results.findings)
+    if standings["unchecked"]:
+        yield f"changes in {counted(standings['unchecked'], 'run')}, for want of a stored baseline"
+    if standings["skipped"]:
+        yield counted(standings["skipped"], "skipped check")
 
 
 def _tested(sections: Sequence[Section]) -> Iterator[str]:
@@ -217,9 +252,7 @@ def answer(results: Results, sections: Sequence[Section]) -> Answer:
     lines = {
         "Tested": " ".join(_tested(sections)) or "Nothing.",
         "Values": _values(results, found),
-        "Memory": _state(
-            [one for one in results.findings if _is_of_memory(one)], found, {"memory": "Too high"}, "Fine"
-        ),
+        "Memory": _memory(results, found, sections),
         "Causes": _origins(found),
         "To do": " ".join(_to_do(results, found)) or "Nothing.",
         "Not tested": f"{'; '.join(_not_tested(results, sections)) or 'Nothing that was selected'}.",

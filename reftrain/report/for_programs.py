@@ -22,7 +22,7 @@ from reftrain.report.outline import (
     tally,
 )
 from reftrain.report.results import Figures, Finding, Outcome, Results
-from reftrain.report.text import one_line, shortened, visible
+from reftrain.report.text import first_of, one_line, shortened, visible
 
 FORMAT = 1
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -117,11 +117,9 @@ def _case(finding: Finding) -> Element:
         time=f"{finding.seconds:.3f}",
     )
     if tag := _TAGS.get(finding.outcome):
-        reason = finding.details[0].partition("\n")[0] if finding.details else finding.claim
-        kind = (
-            "pytest.xfail" if finding.expected_failure else finding.outcome
-        )  # by which CI systems tell it from a skip
-        message = one_line(f"{finding.standing}: {finding.expected_failure or reason}")
+        # By this, CI systems tell an expected failure from a skip.
+        kind = "pytest.xfail" if finding.expected_failure else finding.outcome
+        message = one_line(f"{finding.standing}: {finding.expected_failure or finding.first_line or finding.claim}")
         element = SubElement(case, tag, type=kind, message=message)
         element.text = visible("\n".join([*finding.details, *([f"$ {finding.command}"] if finding.command else [])]))
     elif finding.details:
@@ -189,8 +187,7 @@ def _cause(cause: Cause) -> str:
     if not cause.bug:
         return _with_body(heading, cause.lead.details, cause.lead.command)
     link = f" <{cause.bug.link}>" if cause.bug.link else ""
-    seen = [detail.partition("\n")[0] for detail in cause.lead.details[:1]]
-    return _with_body(f"{heading}. {_text(cause.bug.cure)}{link}", seen, cause.lead.command)
+    return _with_body(f"{heading}. Cure: {_text(cause.bug.cure)}{link}", [cause.lead.first_line], cause.lead.command)
 
 
 def _entry(entry: Entry) -> str:
@@ -200,6 +197,5 @@ def _entry(entry: Entry) -> str:
 
 
 def _with_body(heading: str, details: list[str], command: str | None) -> str:
-    more = [f"and {len(details) - 5} more"] if len(details) > 5 else []
-    blocks = ["\n".join([*details[:5], *more]), command]
+    blocks = ["\n".join(first_of(details, 5)), command]
     return "\n\n".join([heading, *(_code(block) for block in blocks if block)])

@@ -64,6 +64,11 @@ class Finding:
     def standing(self) -> Standing:
         return "expected to fail" if self.expected_failure else self.outcome
 
+    @property
+    def first_line(self) -> str:
+        """Of the earliest problem. Allocation lists and stacks come after it."""
+        return "".join(self.details[:1]).partition("\n")[0]
+
 
 @dataclass(frozen=True)
 class Results:
@@ -84,7 +89,7 @@ class Results:
         standings = {finding.standing for finding in self.findings}
         if "failed" in standings:
             return "failed"
-        is_judged = standings & {"passed", "expected to fail"}
+        is_judged = standings & {"passed", "outdated", "expected to fail"}
         return "passed" if is_judged and "no verdict" not in standings else "no verdict"
 
 

@@ -22,7 +22,7 @@ from reftrain.report.outline import (
     tally,
 )
 from reftrain.report.results import Results
-from reftrain.report.text import aligned, one_line, shortened, visible
+from reftrain.report.text import aligned, first_of, one_line, shortened, visible
 
 _SECONDS_BETWEEN_LINES = 15
 
@@ -72,11 +72,11 @@ def _cause(cause: Cause, full: bool) -> list[str]:
     if full:
         for entry in cause.entries:
             named = [f"{entry.subject(most_cases=4)}: {entry.claim or ''}"] if cause.bug or cause.entries[1:] else []
-            body += [*named, *_first_details(entry)]
+            body += [*named, *first_of(entry.details, _FULL_DETAILS)]
     elif not cause.bug:
         body = _first_lines(cause.lead.details)
     if cause.bug:
-        body.append(f"{cause.bug.cure} {cause.bug.link}".strip())
+        body.append(f"Cure: {cause.bug.cure}" + f" See {cause.bug.link}" * bool(cause.bug.link))
     heading = f"{cause.label.upper()} {cause.title}{f' ({len(cause.findings)} checks)' * (len(cause.findings) > 1)}"
     return _with_body(heading, body, cause.lead.command)
 
@@ -92,7 +92,9 @@ def _blocks(section: Section, is_one_of_several: bool, every_run: bool, full: bo
         yield [*aligned(memory_table(runs), LABEL_COLUMNS), *memory_captions(runs)]
     if full:
         for _, same in groupby(section.entries, key=lambda entry: entry.standing):
-            yield [line for entry in same for line in _entry(entry, _first_details(entry), most_cases=4)]
+            yield [
+                line for entry in same for line in _entry(entry, first_of(entry.details, _FULL_DETAILS), most_cases=4)
+            ]
         if section.explanation:
             yield visible(f"By formula: {render(section.explanation)}").split("\n")
         return
@@ -108,11 +110,6 @@ def _blocks(section: Section, is_one_of_several: bool, every_run: bool, full: bo
 def _first_lines(details: list[str]) -> list[str]:
     """Of the first two details. Allocation lists and stacks come after a detail's first line."""
     return [shortened(detail.partition("\n")[0], 300) for detail in details[:2]]
-
-
-def _first_details(entry: Entry) -> list[str]:
-    more = len(entry.details) - _FULL_DETAILS
-    return entry.details[:_FULL_DETAILS] + ([f"and {more:,} more"] if more > 0 else [])
 
 
 def _entry(entry: Entry, details: list[str], most_cases: int) -> list[str]:

@@ -32,6 +32,12 @@ def shortened(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[:most]}... ({len(text) - most:,} more characters)"
 
 
+def first_of(details: Sequence[str], most: int) -> list[str]:
+    """One more is shown and not counted, since it may be a count itself."""
+    more = len(details) - most
+    return [*details[:most], f"and {more:,} more"] if more > 1 else [*details]
+
+
 def decimals_for(largest: float) -> int:
     """Enough to tell a tiny model's figures apart, and none for a real one's."""
     return 0 if largest >= 2**30 else 3

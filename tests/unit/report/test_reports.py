@@ -12,7 +12,8 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
-from reftrain.checks.known_failures import Bug
+from reftrain.checks.baselines import CLAIM, needs_no_more_memory
+from reftrain.checks.known_failures import STILL_FAILS, Bug
 from reftrain.config.terms import Step
 from reftrain.errors import InputError
 from reftrain.record.expected import Expected
@@ -119,6 +120,7 @@ def test_the_terminal_folds_what_is_alike_and_is_brief_unless_asked():
         (["passed", "no verdict", "failed"], "failed"),
         (["passed", "no verdict"], "no verdict"),
         (["passed", "unchecked", "skipped", "outdated"], "passed"),
+        (["outdated"], "passed"),  # as pytest's exit status says
         (["skipped"], "no verdict"),
         ([], "no verdict"),
     ],
@@ -148,9 +150,13 @@ def test_every_report_leads_with_the_same_answer():
     results = Results([run("scratch-off")], KNOWN, bugs=BUGS)
     answer = strict_json(for_programs.as_json(results))["answer"]
     assert answer.pop("headline") == "failed, only on known upstream bugs"
-    assert answer["values"].startswith("Gather keeps the numbers. Right: 1 check passed, and 1 found only differences")
-    assert answer["memory"] == "Too high with a load, by up to 2.00 MiB (copies)."
-    assert answer["causes"] == "None is new. 2 known upstream: copies (issue 7), twice."
+    assert re.fullmatch(
+        r".* keeps the numbers, in 1 pair .* and 1 found only differences too small .*", answer["values"]
+    )
+    assert re.fullmatch(
+        r"Too high with a checkpoint load, by up to 2.00 MiB \(copies\)\. .* 8.00 MiB .*", answer["memory"]
+    )
+    assert answer["causes"] == "None is new. 2 known in upstream Megatron: copies (issue 7), twice."
     assert answer["to_do"] == "Use the fix."
     shown = (
         "\n".join(terminal.lines(results)),
@@ -164,6 +170,33 @@ def test_every_report_leads_with_the_same_answer():
     assert '<header class="known">' in page.render(results)
 
 
+NAN = Bug("nan", "values", "weights become NaN", "0.18", "a save", "Upgrade.", "")
+STOPPED = finding("skipped", expected_failure="a known NaN", details=["scratch-on did not pass the Run check"])
+IN_GATHER = finding("failed", check="Equivalent", details=["in fp32: off", "in mxfp8 with gather: off"])
+
+
+@pytest.mark.parametrize(
+    ("findings", "line", "said"),
+    [
+        ([finding("passed", check="Run"), finding("passed", check="Active")], "values", "Not checked."),
+        ([finding("passed", check="Baseline", claim=needs_no_more_memory.claim)], "values", "Not checked."),
+        ([finding("passed", check="Pair", claim="losses are within tolerance: 1e-3")], "values", "With and without"),
+        ([finding("passed", check="Pair"), IN_GATHER], "values", "Wrong in the check Equivalent"),
+        ([finding("failed", check="Pair", claim=STILL_FAILS)], "values", "No fault found: 1 check passed."),
+        ([finding("failed", claim=STILL_FAILS)], "memory", "No fault found: 1 check passed."),
+        ([finding("failed", check="Baseline", claim=CLAIM, details=["rank 0: the rest fell"])], "memory", "Changed"),
+        ([STOPPED], "memory", "No verdict from 1 check."),
+        ([replace(STOPPED, upstream=["nan"])], "memory", "No verdict from 1 check."),
+    ],
+)
+def test_the_answer_says_no_more_than_its_checks_show(findings, line, said):
+    assert strict_json(for_programs.as_json(Results([], findings, bugs={"nan": NAN})))["answer"][line].startswith(said)
+
+
+def test_the_summary_keeps_the_count_of_the_problems_that_it_leaves_out():
+    assert "and 34 more" in as_markdown(Results([], [finding("failed", details=[*"abcde", "and 34 more"])]))
+
+
 def test_no_new_fault_is_hidden_behind_known_or_lesser_ones():
     lesser = [finding("failed", str(n), f"claim {'x' * n}", details=["too high"]) for n in range(40)]
     wrong = [
@@ -172,7 +205,8 @@ def test_no_new_fault_is_hidden_behind_known_or_lesser_ones():
     ]
     results = Results([], [*KNOWN, *lesser, *wrong], bugs=BUGS)
     report = strict_json(for_programs.as_json(results))
-    assert (report["answer"]["headline"], report["answer"]["values"][:27]) == ("failed", "Wrong in Pair [y, z] (new).")
+    assert report["answer"]["headline"] == "failed"
+    assert report["answer"]["values"].startswith("Wrong in the check Pair [y, z] (new).")
     assert [cause["harm"] for cause in report["causes"]] == ["values", *["memory"] * 41, "small"]
     assert (report["causes"][0]["checks"], report["causes"][0]["command"]) == (2, "rerun y")
     assert sum(line.startswith("FAILED ") for line in terminal.lines(results)) == 41

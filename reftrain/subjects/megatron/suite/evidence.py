@@ -112,6 +112,8 @@ def _sizes(run: Record, rank: Rank) -> dict[str, int]:
 def _peak_without(bugs: Sequence[Row], run: Record, rank: Rank, index: int) -> Phase:
     """Only lines that held nothing before the phase count, each once, and only up to the size that they should have."""
     phase, sizes = rank.phases[index], _sizes(run, rank)
+    if phase.name == "load" and has_load_fix(run):  # copies would mean that the fix did not work, which is news
+        return phase
     earlier = rank.phases[: min(index, first_forward(rank.phases) + 1)]
     taken = {alive.line for one in earlier for alive in one.alive_at_peak}
     freed = 0
@@ -184,9 +186,7 @@ class Recognizer:
     def _by_bytes(self, check: Check) -> list[Bug]:
         run = self._judge.record_of(check.cases[-1])
         if not run.has("memory"):
-            is_of_a_load = run.resumed and check.name in ("gather-cost", "resume-cost")
+            is_of_a_load = run.resumed and not has_load_fix(run) and check.name in ("gather-cost", "resume-cost")
             return [table()[_LOAD_COPIES]] if is_of_a_load and _peaks_as_its_load_should(run) else []
-        if has_load_fix(run) and check.name != "save-budget":  # then the fix did not work, and that is news
-            return []
         suspects = [bug for bug in self._suspects(check) if bug.holds]
         return _fewest(suspects, lambda bugs: self._judge(check, partial(_without, bugs)).outcome != "failed")

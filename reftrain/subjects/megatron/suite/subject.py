@@ -59,7 +59,7 @@ from reftrain.trainer.checkpoint.folders import iteration_folder
 
 STOCK = "stock"  # in place of a file of known failures: whatever upstream's bugs explain
 _PROBING = "reftrain.subjects.megatron.rank.probing:Probing"
-_EQUIVALENTS_RUNS = "Equivalent has runs without FP8, in fp32 or bf16, since FP8 would hide what it looks for."
+_EQUIVALENTS_RUNS = "The check Equivalent compares each layout to a run on one rank, mostly without FP8."
 
 
 def _hardware(tier: Tier) -> Hardware:

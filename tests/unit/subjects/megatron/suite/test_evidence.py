@@ -3,13 +3,17 @@
 import gzip
 import math
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
 from reftrain.checks.equality import loads_only_the_weights
+from reftrain.checks.known_failures import KnownFailure
 from reftrain.checks.plan import Check, Judge
 from reftrain.checks.verdict import Verdict, failed_with
 from reftrain.config.flags import Flags
+from reftrain.conformance import planned
+from reftrain.conformance.findings import FindingDraft
 from reftrain.record.model import Allocation
 from reftrain.subjects.choice import Recorded, read_run
 from reftrain.subjects.megatron.releases.bugs import facts_of, table
@@ -61,6 +65,34 @@ def test_a_load_is_excused_only_for_the_lines_and_sizes_of_its_copies(resumed, l
     subject, check = Recorded({"resume-on": run, "scratch-on": run}, "stock"), CHECKS["memory-load-budget-resume-on"]
     verdict = subject.judge(check)
     assert (verdict.outcome, bool(subject.excuse(check, verdict))) == ("failed", excused)
+
+
+def test_with_the_load_fix_a_loads_copies_are_news(resumed):
+    fixed = replace(resumed, labels=resumed.labels | {"load_fix": "True"})
+    subject = Recorded({"resume-on": fixed, "scratch-on": fixed}, "stock")
+    check = CHECKS["memory-load-budget-resume-on"]
+    assert not subject.excuse(check, subject.judge(check))
+
+
+@pytest.mark.parametrize(
+    ("bound", "base", "upstream"),
+    [
+        (None, None, ["load-copies"]),
+        (10**9, None, ["load-copies"]),
+        (1, None, []),
+        (None, Verdict("failed", ["too high"], size=10**9), ["load-copies"]),
+        (None, Verdict("passed"), []),
+    ],
+)
+def test_a_known_bug_is_new_where_the_base_or_an_entry_does_not_allow_it(resumed, bound, base, upstream, monkeypatch):
+    subject, draft = Recorded({"resume-on": resumed, "scratch-on": resumed}, None), FindingDraft()
+    monkeypatch.setattr(subject, "known_failure", lambda check: bound and KnownFailure("ours", bound))
+    monkeypatch.setattr(subject, "runs", Mock(), raising=False)
+    other = base and Mock(title="the base", judge=lambda check: base)
+    with pytest.raises(pytest.fail.Exception):
+        planned.test_check(subject, other, CHECKS["memory-load-budget-resume-on"], draft)
+    assert draft.changes["upstream"] == upstream
+    assert ("it looks like upstream's load-copies" in draft.changes["details"]) == (not upstream)
 
 
 class Told(Judge):
