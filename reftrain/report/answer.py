@@ -20,6 +20,7 @@ _MOST_NAMED = 3  # causes or cures in one line
 _OF_THE_SET_UP = ("Run", "Active", "Arms", "Repeat")  # these say that runs can be judged, and not that they are right
 _CRASH = re.compile(r"accepts it, and then (crashes|hangs)")
 _IN_GATHER = re.compile(r"with gather: (?!.*accepts it)")  # wrong numbers, where Equivalent gathers
+_SPIKE = re.compile(r"(?:^rank \d+, (?=.*: the peak of)|the peak is in the )(build|load|save)")
 _PLACE = re.compile(r"^(rank \d|step \d|load at|save at|evaluation at)[^:]*: ")
 
 
@@ -58,7 +59,8 @@ class Cause:
         if self.bug:
             return f"{self.bug.name}, with {self.bug.needs}: {self.bug.effect}"
         entry = Entry.of(self.findings)
-        return entry.subject(most_cases=3) + (f": {entry.claim}" if entry.claim else "")
+        claim = self.lead.claim if self.is_a_fault else entry.claim
+        return entry.subject(most_cases=3) + (f": {claim}" if claim else "")
 
     @property
     def entries(self) -> list[Entry]:
@@ -84,6 +86,8 @@ def _likeness(finding: Finding) -> tuple[str | None, ...]:
     first_line = finding.first_line
     if finding.standing == "no verdict":
         return finding.standing, cause_in(first_line) if tells_of_a_broken_run(first_line) else first_line
+    if finding.check == "Memory" and (spike := _SPIKE.search(first_line)):  # one spike breaks several limits
+        return finding.standing, finding.expected_failure, spike[1]
     said = "" if _is_of_memory(finding) else without_numbers(_PLACE.sub("", first_line))
     return finding.standing, finding.expected_failure, finding.check, without_numbers(finding.claim), said
 
@@ -92,7 +96,10 @@ def causes(results: Results) -> list[Cause]:
     """Wrong values, crashes, memory and then what is too small to matter; of each, the new ones first."""
     by_cause: dict[tuple[Bug | None, object], list[Finding]] = defaultdict(list)
     red = (finding for finding in results.findings if finding.standing in RED)
-    for finding in sorted(red, key=lambda one: (RED.index(one.standing), one.size is None, len(one.upstream))):
+    largest_first = sorted(red, key=lambda one: 0 if one.upstream else -(one.size or 0))
+    for finding in sorted(
+        largest_first, key=lambda one: (RED.index(one.standing), one.size is None, len(one.upstream))
+    ):
         for name in finding.upstream:
             by_cause[results.bugs[name], None].append(finding)
         if not finding.upstream:

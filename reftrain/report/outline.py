@@ -160,7 +160,7 @@ class Entry:
 
     def subject(self, most_cases: int) -> str:
         checks = ", ".join(self.checks) if len(self.checks) <= 3 else f"{len(self.checks)} kinds of check"
-        cases = ", ".join(self.cases) if len(self.cases) <= most_cases else f"{self.count} cases"
+        cases = ", ".join(self.cases) if len(self.cases) <= most_cases else f"{len(self.cases)} cases"
         return f"{checks} [{cases}]" if cases else checks
 
 

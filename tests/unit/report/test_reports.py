@@ -193,6 +193,18 @@ def test_the_answer_says_no_more_than_its_checks_show(findings, line, said):
     assert strict_json(for_programs.as_json(Results([], findings, bugs={"nan": NAN})))["answer"][line].startswith(said)
 
 
+def test_one_spike_is_one_cause_and_its_largest_failure_leads():
+    seen = {
+        "rank 0: +0.50 MiB; it peaks at 481 MiB; the peak is in the load at step 3": 1,
+        "rank 0, load at step 3 (after build): the peak of 9 bytes is 5 above the limit": 5,
+        "rank 0, load at step 3 (after build): it kept 2 bytes on the host": 2,
+        "rank 0, save at step 3 (after step 3): the peak of 9 bytes is 3 above the limit": 3,
+    }
+    failed = [finding("failed", claim="x" * n, details=[line], size=n, command=str(n)) for line, n in seen.items()]
+    causes = strict_json(for_programs.as_json(Results([], failed)))["causes"]
+    assert [(cause["command"], cause["checks"]) for cause in causes] == [("5", 2), ("3", 1), ("2", 1)]
+
+
 def test_the_summary_keeps_the_count_of_the_problems_that_it_leaves_out():
     assert "and 34 more" in as_markdown(Results([], [finding("failed", details=[*"abcde", "and 34 more"])]))
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
-from itertools import combinations
 from typing import Self, get_args
 
 from reftrain.checks.known_failures import Bug, Harm
@@ -45,11 +44,14 @@ def _suspects(jobs: Iterable[Sequence[str]], version: str) -> Suspects:
     }
 
 
-def _fewest(bugs: Sequence[Row], explain_it: Callable[[Sequence[Row]], bool]) -> list[Bug]:
+def _needed(bugs: Sequence[Row], explain_it: Callable[[Sequence[Row]], bool]) -> list[Bug]:
+    """Without each that the others make needless, from the last to the first."""
     if not (bugs and explain_it(bugs)):
         return []
-    sets = (some for count in range(1, len(bugs) + 1) for some in combinations(bugs, count))
-    return [*next(some for some in sets if explain_it(some))]
+    for bug in reversed(bugs):
+        if (others := [other for other in bugs if other is not bug]) and explain_it(others):
+            bugs = others
+    return [*bugs]
 
 
 def _is_shown(symptom: Symptom, problem: str, size: float | None) -> bool:
@@ -82,7 +84,9 @@ def _by_symptoms(check: Check, verdict: Verdict, suspects: Suspects, is_seen: Ca
             for problem, size in problems
         )
 
-    return _fewest(list(shown), explain_it)
+    # A bug with wide bounds would explain nearly anything, so it is named only if the narrower ones do not.
+    narrowest_first = sorted(shown, key=lambda bug: max(max(one.bound or 0, one.elsewhere) for one in shown[bug]))
+    return _needed(narrowest_first, explain_it)
 
 
 def bugs_in(check: Check, failures: Iterable[tuple[Sequence[str], Verdict]], version: str) -> list[Bug]:
@@ -189,4 +193,4 @@ class Recognizer:
             is_of_a_load = run.resumed and not has_load_fix(run) and check.name in ("gather-cost", "resume-cost")
             return [table()[_LOAD_COPIES]] if is_of_a_load and _peaks_as_its_load_should(run) else []
         suspects = [bug for bug in self._suspects(check) if bug.holds]
-        return _fewest(suspects, lambda bugs: self._judge(check, partial(_without, bugs)).outcome != "failed")
+        return _needed(suspects, lambda bugs: self._judge(check, partial(_without, bugs)).outcome != "failed")

@@ -154,6 +154,12 @@ def test_what_follows_from_a_bug_is_excused_only_where_the_bug_shows(stale, norm
     assert recognized("pair-bits-saver-on", verdicts, "0.17.1") == bugs
 
 
+def test_a_bug_with_wide_bounds_is_not_named_for_what_two_others_explain():
+    test, differs = "coherent-weights-resume-on-finetune", "rowwise differs from what the masters give by"
+    problems = {f"experts.weight, {differs} less than 1e-07": 3e-8, f"linear_qkv.weight, {differs} about 1.0e+00": 1.0}
+    assert recognized(test, {test: failed_with(problems)}, "0.14.0") == ["requantized-load", "zeroed-weights"]
+
+
 @pytest.mark.parametrize(("norm", "bugs"), [(5.2e-3, ["evaluation-amax"]), (0.5, [])])
 def test_a_small_error_in_the_loss_does_not_excuse_a_large_one_in_the_norm(norm, bugs):
     test = "neutral-later-scratch-on-overlap"
