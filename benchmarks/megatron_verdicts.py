@@ -28,12 +28,11 @@ def figure(size: float | None) -> str:
 
 
 def manual_table() -> str:
-    rows = [["Bug", "Harm", "Releases", "With", "What happens", "Cure", "Where"], ["---"] * 7]
+    rows = [["Bug", "Releases", "With", "What happens", "Cure"], ["---"] * 5]
     for bug in table().values():
-        release, line = bug.line.split()
-        where = f"{release}: `{line}`" + (f"; [{bug.reference}]({bug.link})" if bug.link else "")
+        name = f"[`{bug.name}`]({bug.link})" if bug.link else f"`{bug.name}`"
         cure = re.sub(r"torchrun .*|--[\w-]+", r"`\g<0>`", bug.cure)
-        rows.append([f"`{bug.name}`", bug.harm, bug.releases, bug.conditions, bug.effect, cure, where])
+        rows.append([name, bug.releases, bug.conditions, bug.effect, cure])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 

@@ -2,7 +2,7 @@
 
     python -m benchmarks.watching [--tier cpu|gpu]
 
-docs/suite.md has the figures.
+docs/measurements.md has the figures.
 """
 
 import tempfile

@@ -9,7 +9,7 @@ from reftrain.checks.variants import Precision
 from reftrain.checks.verdict import Verdict, failed_if, off_by, rule
 from reftrain.record.model import Record, State, relative, relative_error
 
-# Relative errors. docs/equivalent.md has the noise that was measured under each.
+# Relative errors. docs/measurements.md has the noise that was measured under each.
 TOLERANCES: dict[Precision, float] = {"fp32": 3e-5, "recipe": 3e-5, "bf16": 0.15, "fp8": 0.3}
 BF16_ROUNDING = 2**-6  # of one value, times four for the estimate
 # The loss and the norm are sums, in which rounding cancels. With clipping, only the norm shows a common factor.

@@ -1,6 +1,6 @@
 """Makes every check of the plan on every planted fault, and on the unmodified trainer under many seeds.
 
-    python -m tests.faults.proof faults    rewrites the table in docs/faults.md
+    python -m tests.faults.proof faults    rewrites the table in docs/measurements.md
     python -m tests.faults.proof seeds
 
 Baselines play no part. Either command exits 1 if a fault is missed or an alarm is false.
@@ -23,7 +23,7 @@ from reftrain.runner.settings import Settings
 from reftrain.subjects.reference.subject import Reference
 from tests.faults import FAULTS
 
-PAGE = Path(__file__).parents[2] / "docs/faults.md"
+PAGE = Path(__file__).parents[2] / "docs/measurements.md"
 LOSS_TOLERANCE = 0.05
 
 

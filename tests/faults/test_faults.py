@@ -39,7 +39,9 @@ def test_clearing_and_adding_gradients_is_no_fault_by_itself(matrix, tmp_path):
 
 
 def test_the_manual_lists_every_fault_as_caught_by_its_witness():
-    rows = (line.split("|")[1:-1] for line in (Path(__file__).parents[2] / "docs/faults.md").read_text().splitlines())
+    rows = (
+        line.split("|")[1:-1] for line in (Path(__file__).parents[2] / "docs/measurements.md").read_text().splitlines()
+    )
     header, _, *table = ([cell.strip() for cell in row] for row in rows if len(row) > 10)
     assert list(FAULTS) == list(range(1, 30))
     for fault, row in zip(FAULTS.values(), table, strict=True):

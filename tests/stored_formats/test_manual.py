@@ -100,6 +100,18 @@ def test_the_checks_rules_and_test_ids(tmp_path):
     assert shown <= ids
 
 
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
+def test_a_pages_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_the_table_of_bugs_is_the_products():
     command = [sys.executable, "-m", "benchmarks.megatron_verdicts"]
     made = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout

@@ -17,7 +17,7 @@ from reftrain.subjects.megatron.fit.job import TracedJob
 
 _MIB = 2**20
 _CONTEXT = 620 * _MIB  # measured on an H100
-# Kernels' code and stacks, and the handles of cuBLAS and cuDNN. docs/fit.md says how they were measured.
+# Kernels' code and stacks, and the handles of cuBLAS and cuDNN. docs/measurements.md says how they were measured.
 _LIBRARIES = Range(240 * _MIB, 1024 * _MIB)
 _PAGE = 2 * _MIB  # NCCL rounds each of its allocations up to one
 _MOST_CHANNELS = 64  # which a communicator of one rank gets
