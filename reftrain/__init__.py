@@ -3,4 +3,4 @@
 The public surface is the command line, the pytest options and the file formats. Modules are internal.
 """
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
