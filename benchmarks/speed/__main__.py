@@ -2,7 +2,8 @@
 
     python -m benchmarks.speed [VARIANT ...] [--steps N] [--profile] [--flags="Megatron flags"]
 
-Needs a GPU with 60 GiB. `peer` needs transformers, and `megatron` Transformer Engine. docs/measurements.md has the figures.
+Needs a GPU with 60 GiB. `peer` needs transformers, and `megatron` Transformer Engine.
+docs/measurements.md has the figures.
 """
 
 import shlex

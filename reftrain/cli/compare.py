@@ -2,9 +2,12 @@
 
 import argparse
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from glob import glob
 from itertools import combinations, groupby
+from multiprocessing import get_context
 from pathlib import Path
 
 from reftrain.checks.cases import Case
@@ -26,6 +29,7 @@ from reftrain.subjects.megatron.suite.evidence import Recognizer
 
 GROUP = "compared runs"
 REPEAT = "repeat"
+_LONG_LOGS = 2**23  # bytes
 _PAIRS = [
     ("scratch-off", "scratch-on"),
     ("resume-off", "resume-on"),
@@ -48,7 +52,7 @@ def run(options: argparse.Namespace) -> int:
         if os.path.realpath(path) == os.path.realpath(other_path):
             raise InputError(f"--{name} and --{other} are both {path}; a run compared with itself shows nothing")
 
-    records = {name: read_run(Path(path)) for name, path in paths.items()}
+    records = dict(zip(paths, _read_runs([Path(path) for path in paths.values()]), strict=True))
     _refuse_copies(records)
     results = compare(records)
     if options.report:
@@ -68,6 +72,16 @@ def _paths(options: argparse.Namespace) -> dict[str, str]:
         if given:
             paths[name] = given[0]
     return paths
+
+
+def _read_runs(paths: Sequence[Path]) -> list[Record]:
+    """Reading takes nearly all of the time, so long logs are read side by side."""
+    files = filter(os.path.isfile, (path / name for path in paths for name in ("", *glob("*", root_dir=path))))
+    is_ours_alone = any(path.is_relative_to("/dev") for path in paths)  # as the standard input is
+    if is_ours_alone or sum(map(os.path.getsize, files)) < _LONG_LOGS:
+        return [read_run(path) for path in paths]
+    with ProcessPoolExecutor(len(paths), get_context("fork")) as pool:
+        return list(pool.map(read_run, paths))
 
 
 def _refuse_copies(records: Mapping[str, Record]) -> None:

@@ -58,6 +58,15 @@ class Series:
             self._file.write(self._unwritten)
             self._unwritten.clear()
 
+    def __getstate__(self) -> dict[str, Any]:
+        self._file.seek(0)
+        return vars(self) | {"_file": self._file.read()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Series.__init__(self)
+        self._file.write(state.pop("_file"))
+        vars(self).update(state)
+
     def __len__(self) -> int:
         return self.count
 

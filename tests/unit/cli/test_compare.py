@@ -36,6 +36,14 @@ def settled(name, *changes, **arguments):
     return log(name, ("after 1 iterations", "after 2 iterations"), *changes, **arguments)
 
 
+def test_long_logs_are_read_side_by_side_to_the_same_result(compare, refusal, monkeypatch):
+    runs = {arm: RUNS / arm for arm in ARMS}
+    one_by_one = compare(**runs).report
+    monkeypatch.setattr("reftrain.cli.compare._LONG_LOGS", 0)
+    assert compare(**runs).report == one_by_one
+    assert "missing" in refusal("compare", "--scratch-off", RUNS / "scratch-off", "--scratch-on", RUNS / "missing")
+
+
 def test_the_reported_bug_is_found_and_explained(compare):
     found = compare(**{arm: RUNS / arm for arm in ARMS})
     assert found.status == 1

@@ -1,6 +1,7 @@
 """The readers of Megatron's logs, TensorBoard files and golden values."""
 
 import math
+import pickle
 import re
 import textwrap
 import tracemalloc
@@ -174,6 +175,12 @@ def test_memory_does_not_grow_with_the_log(tmp_path, monkeypatch):
             tracemalloc.stop()
 
     assert peak(30_000) < peak(10_000) + 50_000
+
+
+def test_a_long_series_reaches_another_process_whole():
+    points = [(step, step / 2) for step in range(1, 10_000)]
+    series = pickle.loads(pickle.dumps(Series([*points, (5, 0.0)])))
+    assert (list(series), series.out_of_order) == (points, 5)
 
 
 def test_series_longer_than_their_buffers_pair_up():
