@@ -1,6 +1,6 @@
 """A GPU, NCCL, and the compiled kernels of Transformer Engine and Apex, in plain torch on a CPU.
 
-Importing this package does not import torch. docs/megatron.md says how it works and what it cannot show.
+Importing this package does not import torch. docs/megatron.md says what it cannot show.
 """
 
 from dataclasses import replace
