@@ -4,8 +4,8 @@ import pytest
 
 from reftrain.config.flags import Flags
 from reftrain.errors import RunError, cause_in
-from reftrain.report.outline import fold
-from reftrain.report.results import Finding
+from reftrain.report.answer import causes
+from reftrain.report.results import Finding, Results
 from reftrain.runner.settings import Settings
 from reftrain.subjects.megatron.logs.tracebacks import with_engine_hint
 from reftrain.subjects.megatron.suite.broken_start import suspects
@@ -65,11 +65,12 @@ def test_a_broken_start_is_found_in_a_job_that_cannot_gather(tmp_path, monkeypat
         Megatron(tmp_path, "gpu", settings)["scratch-off"]
 
 
-def test_runs_that_break_alike_are_one_entry_of_a_report():
+def test_runs_that_break_alike_are_one_cause_in_a_report():
     messages = [
         "the run a broke: rank 0 failed: A\nlog a",
         "the run b broke: rank 1 failed: A\nlog b",
         "the run c broke: C",
     ]
     findings = [Finding("job", "Run", text[8], "sound", "no verdict", [text], f"pytest {text[8]}") for text in messages]
-    assert [(entry.cases, entry.command) for entry in fold(findings)] == [(["a", "b"], "pytest a"), (["c"], "pytest c")]
+    found = [([one.case for one in cause.findings], cause.lead.command) for cause in causes(Results(findings, []))]
+    assert found == [(["a", "b"], "pytest a"), (["c"], "pytest c")]
