@@ -13,9 +13,9 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Literal
 
-from reftrain.checks.known_failures import KnownFailure
+from reftrain.checks.known_failures import KnownFailure, without_numbers
 from reftrain.checks.memory import on_each_measured_rank, problem_in
-from reftrain.checks.verdict import Problems, Rule, Verdict, rule
+from reftrain.checks.verdict import CRASH, Problems, Rule, Verdict, rule
 from reftrain.errors import InputError
 from reftrain.files import read_as, read_json_object
 from reftrain.record.model import Rank, Record, in_mib, relative
@@ -212,6 +212,18 @@ def unless_the_other_is_measured(skipped: Verdict, is_measured: bool, other: str
     )
 
 
+def _kind_of(problem: str) -> str:
+    """Without what differs between equal trees: their folders, and the rank that was first to crash."""
+    first_line = problem.partition("\n")[0]
+    return "a crash" if CRASH.search(first_line) else without_numbers(re.sub(r"\S*/\S*", "", first_line))
+
+
+def _new_problems(ours: Verdict, theirs: Verdict) -> list[str]:
+    """A failure without a size sets no bound, so it excuses only its own kinds of problem."""
+    known = set(map(_kind_of, theirs.details))
+    return [problem for problem in ours.details if theirs.size is None and _kind_of(problem) not in known]
+
+
 def unless_no_worse(
     verdict: Verdict, parts: Iterable[tuple[Verdict, Verdict]], judged_by: Rule, other: str
 ) -> tuple[Verdict, KnownFailure | None]:
@@ -225,6 +237,8 @@ def unless_no_worse(
         excuse = no_worse_than(theirs, judged_by, other)
         if not (excuse and excuse.excuses(ours)):
             return excuse.applied_to(ours) if excuse else ours, None
+        if new := _new_problems(ours, theirs):
+            return replace(ours, details=[new[0], f"{other} fails this too, but in another way", *new[1:]]), None
     return verdict, excuse
 
 

@@ -1,6 +1,7 @@
 """The rules of Equivalent: from the same weights and batch, two runs must give the same numbers, but for rounding."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -118,6 +119,20 @@ def is_equivalent(plain: Record, run: Record, tolerance: float) -> Verdict:
         return Verdict("passed", [f"the largest error is {largest:.1e}, and {tolerance:g} is allowed"], size=largest)
     norm_error = next(one.error for one in found if one.of == _NORM)
     return Verdict("failed", list(problems), size=largest, norm_error=norm_error, sizes=problems)
+
+
+def tensor_by_tensor(ours: Verdict, theirs: Verdict, tolerance: float, about: str) -> Iterator[tuple[Verdict, Verdict]]:
+    """Two failures, narrowed to each thing that differs in ours. One tensor's error must not excuse another's."""
+
+    def topic(problem: str) -> str:
+        return re.split(" (?:is|differs?) ", problem)[0]
+
+    known: dict[str, float] = {}
+    for problem, error in theirs.sizes.items():
+        known[topic(problem)] = max(error or 0, known.get(topic(problem), 0))
+    for problem, error in ours.sizes.items() if known else ():
+        narrowed = replace(ours, details=[f"{about}: {problem}"], size=error, sizes={problem: error})
+        yield narrowed, replace(theirs, size=known.get(topic(problem), tolerance))
 
 
 @rule("a resume restores every random state, and so repeats the dropout", needs=["steps", "states"])

@@ -1,6 +1,7 @@
 """What a rule is, what it answers, and how its problems are worded and ordered."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -9,6 +10,7 @@ from reftrain.record.model import Audit, Part, Rank, Record
 
 _SHOWN = 5
 MOST_LISTED = 8  # steps or ranks, in one verdict's details
+CRASH = re.compile(r"accepts it, and then (crashes|hangs)")  # in a problem that Equivalent found
 # Any run should give these, so without them there is no verdict. Without another part, a rule is only skipped.
 _ESSENTIAL: dict[Part, str] = {"losses": "losses", "peaks": "memory figures"}
 

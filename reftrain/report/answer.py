@@ -10,6 +10,7 @@ from reftrain.checks.baselines import CLAIM as AS_IN_THE_BASELINE
 from reftrain.checks.baselines import needs_no_more_memory
 from reftrain.checks.differences import within_tolerance
 from reftrain.checks.known_failures import STILL_FAILS, Bug, Harm, without_numbers
+from reftrain.checks.verdict import CRASH
 from reftrain.errors import cause_in, tells_of_a_broken_run
 from reftrain.record.model import in_mib
 from reftrain.report.outline import Entry, Section, fold
@@ -18,7 +19,6 @@ from reftrain.report.results import RED, Finding, Results, most
 _TOO_SMALL = 1e-6  # of a weight's norm: ten times fp32's rounding
 _MOST_NAMED = 3  # causes or cures in one line
 _OF_THE_SET_UP = ("Run", "Active", "Arms", "Repeat")  # these say that runs can be judged, and not that they are right
-_CRASH = re.compile(r"accepts it, and then (crashes|hangs)")
 _IN_GATHER = re.compile(r"with gather: (?!.*accepts it)")  # wrong numbers, where Equivalent gathers
 _SPIKE = re.compile(r"(?:^rank \d+, (?=.*: the peak of)|the peak is in the )(build|load|save)")
 _PLACE = re.compile(r"^(rank \d|step \d|load at|save at|evaluation at)[^:]*: ")
@@ -78,7 +78,7 @@ def _harm_of(finding: Finding) -> Harm:
         return "memory"
     if finding.check == "Coherent" and finding.size is not None and finding.size < _TOO_SMALL:
         return "small"
-    return "crash" if _CRASH.search(finding.first_line) else "values"
+    return "crash" if CRASH.search(finding.first_line) else "values"
 
 
 def _likeness(finding: Finding) -> tuple[str | None, ...]:

@@ -16,6 +16,7 @@ from reftrain.checks.equivalence import (
     is_equivalent,
     is_rounding,
     same_numbers,
+    tensor_by_tensor,
 )
 from reftrain.checks.plan import Check
 from reftrain.checks.variants import Setting, Variant, each_once, every_pair, fewest
@@ -96,24 +97,32 @@ class Comparisons(ABC):
 
     def _split(self, variant: Variant) -> list[tuple[Variant, Verdict]]:
         """The smallest parts of the variant that do not pass, and the largest that do."""
-        verdict = self.compare(variant)
+        verdict = self._but_for_last_bits(variant)
         if verdict.passed:
             return [(variant, verdict)]
-        # A sum in another order moves a bf16 result by its last bit. In fp32 that cannot hide a fault.
-        # A whole update is as small as that, so the difference must begin in a gradient.
-        is_small = variant.precision == "recipe" and (verdict.size or math.inf) <= BF16_ROUNDING
-        if is_small and self._differing(variant, TOLERANCES["recipe"]):
-            in_fp32 = self.compare(replace(variant, precision="fp32"))
-            if in_fp32.passed:
-                return [(variant, in_fp32)]
         plain = self.compare(variant.plain)
         if not plain.passed:
             return [(variant, self.second_opinion(variant, plain))]
-        culprit = self._culprit_in(variant, lambda smaller: _kind_of(self.compare(smaller)) == _kind_of(verdict))
+        kind = _kind_of(verdict)
+        culprit = self._culprit_in(variant, lambda smaller: _kind_of(self._but_for_last_bits(smaller)) == kind)
         found = [(culprit, self.second_opinion(culprit, self.compare(culprit)))]
         # Each of the culprit's settings may have another fault, with the settings that are left.
         rests = [variant.without([setting]) for setting in culprit.settings]
         return found + [one for rest in rests if rest.settings for one in self._findings(rest)]
+
+    def _but_for_last_bits(self, variant: Variant) -> Verdict:
+        """A sum in another order moves a bf16 result by its last bit. In fp32 that cannot hide a fault."""
+        verdict = self.compare(variant)
+        is_small = variant.precision == "recipe" and (verdict.size or math.inf) <= BF16_ROUNDING
+        # A whole update is as small as that, so the difference must begin in a gradient.
+        if verdict.passed or not is_small or not self._differing(variant, TOLERANCES["recipe"]):
+            return verdict
+        # fp32 can speak only for the settings that it can run, so the difference must be theirs.
+        wide = variant.without(setting for setting in variant.settings if setting.needs_16_bits)
+        if self.compare(wide).passed:
+            return verdict
+        in_fp32 = self.compare(replace(wide, precision="fp32"))
+        return in_fp32 if in_fp32.passed else verdict
 
     def _culprit_in(self, variant: Variant, still_shows: Callable[[Variant], bool]) -> Variant:
         """One that was found before is tried first, which saves a search."""
@@ -192,8 +201,10 @@ class Comparisons(ABC):
         """Each variant that did not pass, with the other trainer's verdict on it. One must not excuse another."""
         for variant, ours in sorted(self.findings_on(check).items(), key=lambda found: _rank(found[1])):
             if not ours.passed:
-                theirs = dict(other._findings(variant))
-                yield replace(ours, claim=check.rule.claim), theirs.get(variant) or _worst(theirs.values())
+                parts = dict(other._findings(variant))
+                pair = replace(ours, claim=check.rule.claim), parts.get(variant) or _worst(parts.values())
+                yield pair
+                yield from tensor_by_tensor(*pair, TOLERANCES[variant.precision], f"with {variant.in_full()}")
 
     def precision_of(self, variant: Variant) -> str:
         return "MXFP8 with gather" if variant.precision == "recipe" else variant.precision

@@ -2,7 +2,8 @@
 
 import pytest
 
-from reftrain.checks.baselines import no_worse_than
+from reftrain.checks.baselines import no_worse_than, unless_no_worse
+from reftrain.checks.equality import loads_what_was_saved
 from reftrain.checks.memory import load_stays_near_rest
 from reftrain.checks.verdict import Verdict
 from reftrain.checks.weights import weights_are_current
@@ -22,3 +23,16 @@ from reftrain.checks.weights import weights_are_current
 def test_only_a_failure_that_is_measurably_larger_is_worse(rule, theirs, ours, excused):
     known = no_worse_than(Verdict("failed", size=theirs), rule, "the base")
     assert known.excuses(Verdict("failed", size=ours)) == excused
+
+
+@pytest.mark.parametrize(
+    ("ours", "excused"),
+    [
+        (["step 4: master.w differs by 0.2, in /tmp/fork/saver"], True),
+        (["step 3: master.w differs by 0.1, in /tmp/base/saver", "step 3: the schedule starts afresh"], False),
+    ],
+)
+def test_a_failure_without_a_size_excuses_only_its_own_problems(ours, excused):
+    fork, base = Verdict("failed", ours), Verdict("failed", ["step 3: master.w differs by 0.1, in /tmp/base/saver"])
+    verdict, excuse = unless_no_worse(fork, [(fork, base)], loads_what_was_saved, "the base")
+    assert (bool(excuse), verdict.details[0]) == (excused, ours[-1])

@@ -273,3 +273,57 @@ def test_a_fault_that_the_base_shares_hides_nothing_in_another_precision(tmp_pat
     check = fork.checks[0]
     verdict, excuse = unless_no_worse(fork.judge(check), fork.beside(base, check), check.rule, "the base")
     assert ("excused" if excuse else verdict.outcome) == outcome
+
+
+def against_base(tmp_path, base, fork):
+    """Each gives the record of a run with setting a, or raises."""
+
+    class Trainer(MadeUp):
+        def make(self, variant, path):
+            write_record(self._error_of() if "a" in str(variant).split("+") else record(), path)
+
+    ours, theirs = Trainer(tmp_path / "fork", fork), Trainer(tmp_path / "base", base)
+    check = ours.checks[0]
+    return unless_no_worse(ours.judge(check), ours.beside(theirs, check), check.rule, "the base")
+
+
+@pytest.mark.parametrize(("in_base", "in_fork", "excused"), [(0, 0.1, False), (0.01, 0.1, False), (0.1, 0.15, True)])
+def test_the_bases_error_in_one_tensor_excuses_none_in_another(tmp_path, in_base, in_fork, excused):
+    def with_error(error):
+        return lambda: record(0.2, sketches={"master.w": [1 + error] * 8})
+
+    verdict, excuse = against_base(tmp_path, with_error(in_base), with_error(in_fork))
+    assert (bool(excuse), "the updated weight w differs" in verdict.details[1]) == (excused, True)
+
+
+def test_the_bases_crash_excuses_a_crash_and_no_wrong_gradient(tmp_path):
+    def crashing(cause):
+        def crash():
+            raise CheckError(f"Megatron accepts it, and then crashes: {cause}")
+
+        return crash
+
+    assert against_base(tmp_path / "1", crashing("on one rank"), crashing("on another"))[1]
+    verdict, excuse = against_base(tmp_path / "2", crashing("on one rank"), lambda: record(0.2))
+    assert (verdict.outcome, excuse) == ("failed", None)
+
+
+@pytest.mark.parametrize(("faulty", "error", "failing"), [("", 0, ""), ("p", 0.1, "p"), ("h", 0.1, "h")])
+def test_the_recipes_rounding_is_excused_beside_a_fault_or_a_setting_without_fp32(tmp_path, faulty, error, failing):
+    def error_of(names, precision):
+        if "p" in names and precision == "fp32":
+            raise InputError("only in 16 bits")
+        return 4e-3 * ("g" in names and precision == "recipe") + error * bool(faulty and faulty in names)
+
+    trainer = MadeUp(tmp_path, error_of)
+    narrow = Setting("p", ("--p",), rounds_otherwise=False, needs_16_bits=True)
+    for order in ([*SETTINGS[-2:], narrow], [narrow, *reversed(SETTINGS[-2:])]):
+        found = trainer._split(variant_of("model", order))
+        assert "".join(str(variant) for variant, verdict in found if not verdict.passed) == failing
+
+
+def test_fp32_does_not_speak_for_a_setting_that_it_cannot_run(tmp_path):
+    trainer = MadeUp(tmp_path, lambda names, precision: 4e-3 * ("p" in names))
+    narrow = Setting("p", ("--p",), rounds_otherwise=False, needs_16_bits=True)
+    found = trainer._split(variant_of("model", [SETTINGS[-1], narrow]))
+    assert {str(variant): verdict.outcome for variant, verdict in found} == {"p": "failed", "h": "passed"}
