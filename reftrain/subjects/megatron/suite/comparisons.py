@@ -29,6 +29,7 @@ from reftrain.subjects.scenarios import CLASSIC_GPT, DEEPSEEK, MEGATRON
 
 _BUILT_IN = {"moe": MEGATRON, "deepseek": DEEPSEEK, "gpt": CLASSIC_GPT}
 _USUAL_RANKS, _MOST_RANKS = 4, 8
+_PLAIN = Case("plain", Arm("off"), 2)
 _LISTENER = "reftrain.subjects.megatron.rank.comparing:Comparing"
 # With these, the numbers rightly depend on the layout, or a sum is rounded to 16 bits, or Adam has no gradient to show.
 _UNCOMPARABLE = """moe-input-jitter-eps moe-router-force-load-balancing moe-expert-capacity-factor
@@ -81,7 +82,7 @@ class MegatronComparisons(Comparisons):
                 name: replace(small, script=script, custom=("--global-batch-size", "4", "--ranks", "2"))
                 for name, script in _BUILT_IN.items()
             }
-        self._scenarios = scenarios
+        self._given, self._scenarios = scenario, scenarios
         hardware = scenario.hardware
         # On a real GPU, fp32 is to be fp32, and attention is to repeat its bits. The emulator's always does.
         self._variables = {"NVIDIA_TF32_OVERRIDE": "0", "NVTE_ALLOW_NONDETERMINISTIC_ALGO": str(int(hardware.emulated))}
@@ -133,6 +134,9 @@ class MegatronComparisons(Comparisons):
         found = [" ".join(flags.words_of(name)) for name in _UNCOMPARABLE.split() if flags.has(name)]
         found += sorted(_UNCOMPARABLE_LOSSES & set(flags.words_of("moe-router-load-balancing-type")))
         found += ["dropout"] * any(flags.value(f"{place}-dropout") for place in ("hidden", "attention"))
+        # On real GPUs the cases have all that shrinking takes away, so nothing else names it.
+        named = self._given.untested([_PLAIN])
+        found += [lost for lost in self._scenarios["script"].untested([_PLAIN]) if lost not in named]
         return [one for one in found if one != "--optimizer adam"]
 
     def untested(self, check: Check) -> list[str]:
@@ -151,7 +155,7 @@ class MegatronComparisons(Comparisons):
 
     def job_of(self, variant: Variant) -> Job:
         scenario = self._scenarios[variant.model]
-        job = scenario.job_of(Case("plain", Arm("off"), 2)).with_flags(_NO_OWN_SCHEDULE)
+        job = scenario.job_of(_PLAIN).with_flags(_NO_OWN_SCHEDULE)
         widest = max(2, job.size("tensor-model")) * job.flags.get("make-vocab-size-divisible-by", 128)
         job = job.with_flags(
             plainest(job.flags), without(*_UNCOMPARABLE.split(), _NEEDLESS), _NO_DROPOUT, TWO_STEPS, variant.flags
@@ -266,8 +270,12 @@ class MegatronComparisons(Comparisons):
         try:
             saver = run("saver", saved, 3, "--save", checkpoints, "--save-interval", "2")
         except RunError as error:
-            if saved.precision == "fp32" and isinstance(error.__cause__, InputError):  # some kernels have no fp32 form
-                return self._save_and_load(check, replace(saved, precision="bf16"), loading)
+            if saved.precision == "fp32":  # some kernels have no fp32 form, which may show only in a step
+                try:
+                    return self._save_and_load(check, replace(saved, precision="bf16"), loading)
+                except RunError:
+                    if isinstance(error.__cause__, InputError) or self.runs.path(f"{prefix}-bf16-saver").exists():
+                        raise
             raise
         if check.name == "resume":
             try:

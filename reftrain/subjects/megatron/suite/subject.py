@@ -3,7 +3,7 @@
 import re
 import shlex
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from importlib.util import find_spec
@@ -144,12 +144,27 @@ class Megatron(Subject):
 
     @cached_property
     def _scope(self) -> Scope:
-        return Scope(self.scenario.notices, self.scenario.changes, self.scenario.untested(self.cases.values()))
+        untested = [*self.scenario.untested(self.cases.values()), *self._not_varied()]
+        return Scope(self.scenario.notices, self.scenario.changes, untested)
+
+    def _not_varied(self) -> Iterator[str]:
+        """What the built-in scenario stands for, or the options ask for, and these runs lack."""
+        scenario = self.scenario
+        if not scenario.script and "tp-on" not in self.cases:
+            lost = [f"{kind} parallelism" for kind in ("tensor", "pipeline") if self.job.size(f"{kind}-model") == 1]
+            if scenario.is_built_in:
+                yield f"{' and '.join(lost)}, since the launcher has no {{ranks}}"
+            else:
+                lost.append("Equivalent's built-in models and settings")
+                yield f"{', '.join(lost)}, since a job with your flags or ranks runs only in its own layout"
+        if self._settings.thorough and not scenario.is_built_in:
+            yield "every pair of settings, which is only for the built-in models"
 
     def scope_of(self, check: Check | None) -> Scope:
         if check and check.kind == "Equivalent":
             left_out = ", ".join(self.comparisons.left_out)
             notice = _EQUIVALENTS_RUNS + f" It compares gradients without {left_out}." * bool(left_out)
+            notice += " Its model is small on real GPUs too." * (not self._emulated)
             return self._scope + Scope([notice], untested=self.comparisons.untested(check))
         return self._scope
 

@@ -61,12 +61,12 @@ def test_stock_fails_only_what_is_known_and_every_report_says_emulated(run_pytes
 @pytest.mark.parametrize(
     ("option", "recipe", "last_words"),
     [
-        (f"--reftrain-launch={DATA / 'cases/gpt-delayed.sh'}", "delayed", "2 passed"),
-        ("--reftrain-flags=--fp8-recipe tensorwise", "tensorwise", "2 passed"),
+        (f"--reftrain-launch={DATA / 'cases/gpt-delayed.sh'}", "delayed", "2 passed\n"),
+        ("--reftrain-flags=--fp8-recipe tensorwise", "tensorwise", "2 passed. Not tested: tensor parallelism, "),
         (
             "--reftrain-flags=--fp8-recipe blockwise --moe-token-dispatcher-type flex",
             "blockwise",
-            "2 passed. Not tested: DeepEP or HybridEP.",
+            "2 passed. Not tested: DeepEP or HybridEP; tensor parallelism, ",
         ),
     ],
     ids=["delayed", "tensorwise", "blockwise"],
@@ -74,7 +74,7 @@ def test_stock_fails_only_what_is_known_and_every_report_says_emulated(run_pytes
 def test_a_job_runs_in_its_own_recipe(run_pytest, tmp_path, option, recipe, last_words):
     chosen = "coherent and scratch and overlap"
     status, output = run_pytest(*SUITE, "--reftrain-megatron=0.21.0", option, "-k", chosen)
-    assert (status, f"\nPASSED: {last_words}\n" in output) == (0, True), output
+    assert (status, f"\nPASSED: {last_words}" in output) == (0, True), output
     (tested,) = json.loads((tmp_path / "out/report.json").read_text())["tested"].values()
     assert ("on emulated H100" in tested[0], tested[1]) == (True, f"The FP8 recipe is {recipe}.")
     for record in map(read_run, tmp_path.glob("out/records/*")):

@@ -142,6 +142,13 @@ def test_what_neither_side_runs_is_named(tmp_path):
     assert comparisons_of(script).left_out == ["--grad-reduce-in-bf16", "dropout"]
 
 
+@pytest.mark.parametrize(("emulated", "lost"), [(True, set()), (False, {"DeepEP or HybridEP", "user buffers"})])
+def test_a_library_that_only_equivalent_replaces_is_named(tmp_path, emulated, lost):
+    script = tmp_path / "job.sh"
+    script.write_text(" ".join([*LARGE.split(), "--num-experts 8 --moe-token-dispatcher-type flex --tp-comm-overlap"]))
+    assert set(comparisons_of(script, emulated).left_out) == {"dropout", *lost}
+
+
 def test_the_plainest_form_has_no_grouped_experts_where_those_are_the_default():
     comparisons = comparisons_of()
     variant = next(one for one in comparisons.variants("moe") if "grouped-gemm" in str(one))
@@ -207,16 +214,26 @@ def test_an_assertion_in_a_load_is_no_refusal(tmp_path):
         listener.handles(caught.value)
 
 
-@pytest.mark.parametrize(("refused", "untested"), [([False], []), ([False, True], ["a load in another layout"])])
-def test_checkpoints_are_tried_in_bf16_where_fp32_is_refused(tmp_path, monkeypatch, refused, untested):
+@pytest.mark.parametrize(
+    ("in_fp32", "in_bf16", "outcome"),
+    [
+        (InputError, None, "passed"),
+        (CheckError, None, "passed"),
+        (InputError, InputError, "skipped"),
+        (InputError, CheckError, "failed"),
+        (CheckError, InputError, "failed"),
+    ],
+)
+def test_checkpoints_are_tried_in_bf16_where_fp32_cannot_run(tmp_path, monkeypatch, in_fp32, in_bf16, outcome):
     (script := tmp_path / "job.sh").write_text(" ".join(LARGE.split()))
     comparisons = comparisons_of(script, root=tmp_path)
 
     def run(job, record, last_step):
-        if job.flags.has("bf16") in refused:
-            raise InputError("only bf16")
-        write_record(Record({}, {}, 0, "", [], [], [State("save", {"iteration": 2}, {}, "")], []), record)
+        if error := in_bf16 if job.flags.has("bf16") else in_fp32:
+            raise error("not in this precision")
+        states = [State(event, {"iteration": 2}, {"w": "a"}, "") for event in ("save", "load")]
+        write_record(Record({}, {}, 0, "", [], [], states, []), record)
 
     monkeypatch.setattr(comparisons, "_run", run)
-    assert comparisons.untested(comparisons.checks[-1]) == untested
-    assert (tmp_path / "script-bf16-loader/record.json").exists() != bool(untested)
+    assert comparisons.judge(comparisons.checks[-1]).outcome == outcome
+    assert comparisons.untested(comparisons.checks[-1]) == ["a load in another layout"] * (outcome == "skipped")

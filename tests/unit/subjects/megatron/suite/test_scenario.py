@@ -192,6 +192,21 @@ def test_muon_is_not_asked_to_load_its_masters_from_the_weights(tmp_path, optimi
     assert ("a fine-tune with gather" in " ".join(subject.scope_of(None).untested)) != loads_masters
 
 
+@pytest.mark.parametrize(
+    ("options", "untested"),
+    [
+        ({}, []),
+        ({"flags": "--fp8-recipe blockwise"}, ["tensor parallelism, pipeline parallelism, Equivalent's built-in"]),
+        ({"flags": "--pipeline-model-parallel-size 2", "ranks": 4}, ["tensor parallelism, Equivalent's built-in"]),
+        ({"launcher": "env"}, ["tensor parallelism and pipeline parallelism, since the launcher"]),
+        ({"launch": DATA / "cases/qwen3-30b-blockwise.sh", "thorough": True}, ["every pair of settings"]),
+    ],
+)
+def test_what_an_option_takes_from_the_built_in_scenario_is_named(tmp_path, options, untested):
+    found = Megatron(tmp_path, "gpu", Settings(megatron=str(CHECKOUT), **options)).scope_of(None).untested
+    assert [said[: len(start)] for said, start in zip(found, untested, strict=True)] == untested
+
+
 def test_emulated_fsdp_has_no_verdict(tmp_path, monkeypatch):
     monkeypatch.setattr("reftrain.subjects.megatron.suite.subject.transformer_engine_source", lambda *_: SOURCE)
     with pytest.raises(RunError, match="--use-megatron-fsdp: the emulator cannot run FSDP"):
