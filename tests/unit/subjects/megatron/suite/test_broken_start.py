@@ -72,5 +72,5 @@ def test_runs_that_break_alike_are_one_cause_in_a_report():
         "the run c broke: C",
     ]
     findings = [Finding("job", "Run", text[8], "sound", "no verdict", [text], f"pytest {text[8]}") for text in messages]
-    found = [([one.case for one in cause.findings], cause.lead.command) for cause in causes(Results(findings, []))]
+    found = [([one.case for one in cause.findings], cause.lead.command) for cause in causes(Results([], findings))]
     assert found == [(["a", "b"], "pytest a"), (["c"], "pytest c")]
