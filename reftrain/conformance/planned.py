@@ -80,7 +80,7 @@ def test_check(subject: Subject, other: Subject | None, check: Check, draft: Fin
     if upstream and (other or known) and not excuse and verdict.outcome == "failed":
         # It is worse than the base, or than its entry allows, and so it is new whichever bug it is.
         hint = f"it looks like upstream's {' and '.join(upstream)}"
-        verdict, upstream = replace(verdict, details=[*verdict.details[:1], hint, *verdict.details[1:]]), []
+        verdict, upstream = replace(verdict, details=[*verdict.details[:2], hint, *verdict.details[2:]]), []
     draft.note(upstream=upstream)
     _hand_in(verdict, draft, excuse)
 
