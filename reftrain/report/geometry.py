@@ -254,7 +254,7 @@ def _timeline(title: str, stage: Footprint, scale: int) -> Timeline:
     reserved = iter(stage.reserved_timeline)
     for phase, sizes in zip(stage.phases, stage.timeline, strict=True):
         width = unit * _SHARES[phase.name]
-        name = f"step {phase.iteration}" if phase.name == "step" else phase.name
+        name = {"step": f"step {phase.iteration}", "evaluation": "eval"}.get(phase.name, phase.name)
         outlines = [_outline(each, start, width, scale) for each in (sizes, next(reserved, []))]
         middle, end = round(start + width / 2, 1), round(start + width, 1)
         stretches.append(Stretch(name, middle, end, outlines[0], outlines[1], phase.name == "load"))
