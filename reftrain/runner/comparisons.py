@@ -76,16 +76,21 @@ class Comparisons(ABC):
             variants += every_pair(model, sound, partial(self.fits, thorough=True))
         return variants
 
-    def findings_on(self, check: Check) -> dict[Variant, Verdict]:
-        """Of every variant, or part of one, that has the check's setting."""
+    def _tried_by(self, check: Check) -> tuple[Setting, list[Variant]]:
         model, _, name = check.cases[0].partition("-")
         (setting,) = (setting for setting in self.models[model] if setting.name == name)
-        findings = (
-            found
-            for variant in self.variants(model)
-            if setting in variant.settings
-            for found in self._findings(variant)
-        )
+        return setting, [variant for variant in self.variants(model) if setting in variant.settings]
+
+    def needed_by(self, checks: Iterable[Check]) -> Iterator[Variant]:
+        """A failure needs more."""
+        for check in checks:
+            for variant in self._tried_by(check)[1] if check.rule is is_equivalent else ():
+                yield from (variant, variant.plain)
+
+    def findings_on(self, check: Check) -> dict[Variant, Verdict]:
+        """Of every variant, or part of one, that has the check's setting."""
+        setting, variants = self._tried_by(check)
+        findings = (found for variant in variants for found in self._findings(variant))
         return {variant: verdict for variant, verdict in findings if setting in variant.settings}
 
     def judge(self, check: Check) -> Verdict:
@@ -128,8 +133,9 @@ class Comparisons(ABC):
         """One that was found before is tried first, which saves a search."""
         known = (one.settings for one in self._culprits if set(one.settings) <= set(variant.settings))
         suspects = (replace(variant, settings=settings) for settings in known)
-        self._culprits.append(fewest(next(filter(still_shows, suspects), variant), still_shows))
-        return self._culprits[-1]
+        culprit = fewest(next(filter(still_shows, suspects), variant), still_shows)
+        self._culprits.append(culprit)
+        return culprit
 
     def second_opinion(self, variant: Variant, first: Verdict) -> Verdict:
         """Some kernels have no fp32 form, and some faults show only in fp32, in which nobody trains."""

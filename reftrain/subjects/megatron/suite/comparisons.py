@@ -3,10 +3,8 @@
 import math
 import shlex
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from threading import Thread
 
 from reftrain.checks.cases import Case
 from reftrain.checks.equality import loads_what_was_saved
@@ -74,7 +72,7 @@ class MegatronComparisons(Comparisons):
 
     def __init__(self, root: Path, scenario: Scenario, ranks: Ranks, *, thorough: bool, against: bool) -> None:
         self._ranks, self._is_built_in, self._recipe = ranks, scenario.is_built_in, str(scenario.job.recipe)
-        self._gathers, self._emulated = not scenario.job.why_no_gather, scenario.hardware.emulated
+        self._gathers = not scenario.job.why_no_gather
         small = replace(scenario, hardware=replace(scenario.hardware, emulated=True))
         scenarios = {"script": replace(small, custom=(*small.custom, "--fp8-recipe", self._recipe))}
         if self._is_built_in:
@@ -185,20 +183,6 @@ class MegatronComparisons(Comparisons):
             job.ranks <= (_MOST_RANKS if thorough else _USUAL_RANKS)
             and job.flags.get("global-batch-size") % in_a_round == 0
         )
-
-    def compare(self, variant: Variant) -> Verdict:
-        """The plainest form has one rank, so it is run beside the variant, once some run has shown that any can."""
-        if self._emulated and variant.settings and self.runs.any_has_ended_well():
-            # A daemon, so that Ctrl-C does not wait for it. Its ranks end with their server.
-            beside = Thread(target=self._try, args=[variant.plain], daemon=True)
-            beside.start()
-            self._try(variant)
-            beside.join()
-        return super().compare(variant)
-
-    def _try(self, variant: Variant) -> None:
-        with suppress(RunError):  # which is remembered for whoever asks next
-            self[variant]
 
     def make(self, variant: Variant, record: Path) -> None:
         self._run(self.job_of(variant), record, last_step=2)

@@ -3,11 +3,14 @@
 import re
 import shlex
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from importlib.util import find_spec
+from itertools import takewhile
 from pathlib import Path
+from threading import Event
 
 from reftrain.checks.baselines import scenario_name
 from reftrain.checks.cases import Case
@@ -167,6 +170,15 @@ class Megatron(Subject):
             notice += " Its model is small on real GPUs too." * (not self._emulated)
             return self._scope + Scope([notice], untested=self.comparisons.untested(check))
         return self._scope
+
+    def run_ahead(self, checks: Sequence[Check], stop: Event) -> None:
+        """For a second thread. It makes Equivalent's runs from the last one back, once any run has ended well."""
+        while not (self.runs.any_has_ended_well() or self.comparisons.runs.any_has_ended_well()):
+            if stop.wait(0.2):
+                return
+        for variant in takewhile(lambda _: not stop.is_set(), self.comparisons.needed_by(reversed(checks))):
+            with suppress(RunError):  # which is remembered for the test that needs this run
+                self.comparisons[variant]
 
     def __getitem__(self, name: Arm | str) -> Record:
         self._broken_start.raise_if_found()

@@ -1,5 +1,8 @@
 """What real jobs use and the built-in scenario lacks, emulated. Each test makes only the runs that it needs."""
 
+from threading import Event, Timer
+
+from reftrain.errors import InputError
 from reftrain.runner.settings import Settings
 from reftrain.subjects.megatron.suite.subject import Megatron
 from tests.helpers import DATA
@@ -56,3 +59,23 @@ def test_a_check_of_the_hashes_corrupts_the_weights_without_any_save(tmp_path):
 def test_shrinking_keeps_the_padding_that_scrambles_a_reshardable_save(tmp_path):
     subject = subject_for(tmp_path, megatron="0.19.2", launch=DATA / "cases/reshardable-48.sh")
     assert verdict_of(subject, "resume-load-resume-off-overlap").outcome == "failed"
+
+
+def test_only_the_selected_runs_are_made_ahead_and_none_before_a_run_has_ended_well(tmp_path, monkeypatch):
+    subject, made, stop = subject_for(tmp_path), [], Event()
+
+    def refuse(variant, record):
+        made.append(str(variant))
+        raise InputError("which must not end the others")
+
+    monkeypatch.setattr(subject.comparisons, "make", refuse)
+    checks = [check for check in subject.all_checks if str(check).endswith(("gpt-tp", "scratch-on"))]
+    Timer(0.5, stop.set).start()
+    subject.run_ahead(checks, stop)
+    assert made == []
+    (tmp_path / "quiet").mkdir()
+    subject.runs.path("quiet").touch()
+    subject.run_ahead(checks, stop)
+    assert made == []
+    subject.run_ahead(checks, Event())
+    assert made == ["tp", "plain"]
