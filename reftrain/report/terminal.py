@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import groupby
 
 from rich.console import Console
@@ -35,7 +35,8 @@ def showing_progress(what: str, total: int) -> Iterator[ShowProgress]:
     console = Console(stderr=True)
     columns = (TimeElapsedColumn(), BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
     last_line = time.monotonic()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    bar = Progress(*columns, console=console, transient=True)
+    with bar if console.is_terminal else nullcontext():
         task = bar.add_task(what, total=total)
 
         def show(done: int, running: Sequence[str]) -> None:

@@ -68,7 +68,7 @@ def compare(fingerprint, module, place):
 
 def serve():
     emulator.install()
-    importlib.import_module("megatron.core.config").set_experimental_flag(True)  # the installed one hosts the files
+    importlib.import_module("megatron.core.config").set_experimental_flag(True)  # this Megatron hosts the files
     for request in sys.stdin:
         if not os.fork():
             compare(*ast.literal_eval(request))
@@ -78,7 +78,9 @@ def serve():
 
 @pytest.fixture(scope="module")
 def agrees():
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(sources.unpacked(sources._EINOPS, print))}
+    host = sources.unpacked(sources.Wheel("megatron-core", "0.16.1", ("--ignore-requires-python",)), print)
+    paths = os.pathsep.join(map(str, [host, sources.unpacked(sources._EINOPS, print)]))
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": paths}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-m", __name__], cwd=ROOT, env=environment, **pipes) as server:
 
