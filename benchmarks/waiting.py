@@ -15,8 +15,12 @@ import sys
 import tarfile
 import tempfile
 import time
+import tomllib
 from collections.abc import Callable
+from itertools import repeat
 from pathlib import Path
+
+from packaging.requirements import Requirement
 
 from benchmarks.common import parser_for, print_table
 from reftrain.subjects.megatron.releases.sources import cache_folder
@@ -63,7 +67,8 @@ def write_log(path: Path, arm: str, size: int) -> None:
 
 def write_text(path: Path, _: str, size: int) -> None:
     page = (ROOT / "README.md").read_text()
-    path.write_text(page * (size // len(page)))
+    with path.open("w") as text:
+        text.writelines(repeat(page, size // len(page)))
 
 
 WRITERS: dict[str, Callable[[Path, str, int], None]] = {"log": write_log, "txt": write_text}
@@ -91,6 +96,11 @@ def measure(command: str, reftrain: Path, folder: Path) -> list[str]:
     ]
 
 
+def _dependencies(reftrain: Path) -> set[str]:
+    listed = tomllib.loads((reftrain / "pyproject.toml").read_text())["project"]["dependencies"]
+    return {Requirement(line).name for line in listed}
+
+
 def prepare(folder: Path, revision: str | None) -> list[Path]:
     """Gives the folders that hold the reftrains to time."""
     (folder / "cache").mkdir()
@@ -103,6 +113,8 @@ def prepare(folder: Path, revision: str | None) -> list[Path]:
         return [ROOT]
     with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(["git", "-C", ROOT, "archive", revision]))) as files:
         files.extractall(folder / revision, filter="data")
+    if dropped := _dependencies(folder / revision) - _dependencies(ROOT):
+        subprocess.run([sys.executable, "-m", "pip", "install", "-q", "-t", folder / revision, *dropped], check=True)
     subprocess.run([sys.executable, "-m", "compileall", "-q", folder / revision / "reftrain"], check=True)
     return [folder / revision, ROOT]
 
