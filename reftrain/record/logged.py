@@ -1,13 +1,15 @@
 """The part of a record that logs can give: rounded figures, from some steps and some ranks."""
 
 import math
+import os
 import re
+import shutil
 import struct
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from tempfile import SpooledTemporaryFile
+from tempfile import NamedTemporaryFile, SpooledTemporaryFile
 from typing import Any, Self
 
 _POINT = struct.Struct("qd")
@@ -59,12 +61,17 @@ class Series:
             self._unwritten.clear()
 
     def __getstate__(self) -> dict[str, Any]:
+        """For handing it to one other process, which takes the file over."""
         self._file.seek(0)
-        return vars(self) | {"_file": self._file.read()}
+        with NamedTemporaryFile(delete=False) as handed:
+            shutil.copyfileobj(self._file, handed)
+        return vars(self) | {"_file": handed.name}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Series.__init__(self)
-        self._file.write(state.pop("_file"))
+        with open(state.pop("_file"), "rb") as handed:
+            os.unlink(handed.name)
+            shutil.copyfileobj(handed, self._file)
         vars(self).update(state)
 
     def __len__(self) -> int:
