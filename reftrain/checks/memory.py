@@ -73,13 +73,14 @@ def _stays_near_rest(run: Record, name: PhaseName) -> Verdict:
             if phase.name != name:
                 continue
             # The lower rest, so that a phase cannot raise its own limit by keeping what it took.
-            around = [phase]
+            rest, before = phase.resting_bytes, rank.phases[max(index - 1, 0)]
             if run.expected.builds_its_moments:
-                around.append(rank.phases[max(index - 1, 0)])
+                rest = min(rest, before.resting_bytes)
             elif name == "load":
-                # The load makes the moments, so the rest before is too low.
-                around += rank.phases[index + 1 :][:1]
-            rest = min(other.resting_bytes for other in around)
+                # The load makes the moments. What the build left is not the load's, even if the next phase frees it.
+                for after in rank.phases[index + 1 :][:1]:
+                    moments = after.owners["moments"] - before.owners["moments"]
+                    rest = min(rest, max(after.resting_bytes, before.resting_bytes + moments))
             yield from peak_within(rank, phase, rest + run.largest_parameter_bytes)
 
     return on_each_measured_rank(run, problems)

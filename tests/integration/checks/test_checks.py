@@ -82,6 +82,16 @@ def test_a_load_that_leaves_garbage_until_the_first_step_does_not_raise_its_own_
     assert not memory.load_stays_near_rest(replace(record, ranks=changed(record.ranks, 0, phases=kept))).passed
 
 
+def test_what_the_build_leaves_until_the_first_step_is_not_charged_to_the_load(matrix):
+    record = matrix[RESUMED]
+    record = replace(record, expected=replace(record.expected, builds_its_moments=False))
+    phases, left = record.ranks[0].phases, 2 * record.largest_parameter_bytes
+    for index in (0, 1):
+        sizes = {name: getattr(phases[index], name) + left for name in ("peak_bytes", "resting_bytes")}
+        phases = changed(phases, index, **sizes)
+    assert memory.load_stays_near_rest(replace(record, ranks=changed(record.ranks, 0, phases=phases))).passed
+
+
 def test_one_byte_on_one_rank_fails(matrix):
     record = matrix[BASELINE]
     phases = record.ranks[3].phases

@@ -193,4 +193,10 @@ class Recognizer:
             is_of_a_load = run.resumed and not has_load_fix(run) and check.name in ("gather-cost", "resume-cost")
             return [table()[_LOAD_COPIES]] if is_of_a_load and _peaks_as_its_load_should(run) else []
         suspects = [bug for bug in self._suspects(check) if bug.holds]
-        return _needed(suspects, lambda bugs: self._judge(check, partial(_without, bugs)).outcome != "failed")
+
+        def passes_without(bugs: Sequence[Row]) -> bool:
+            """Where two runs share a save's copies, taking those away too can bare a difference that was no failure."""
+            in_loads = [replace(bug, holds=tuple(one for one in bug.holds if one.phase == "load")) for bug in bugs]
+            return any(self._judge(check, partial(_without, some)).outcome != "failed" for some in (bugs, in_loads))
+
+        return _needed(suspects, passes_without)

@@ -67,6 +67,22 @@ def test_a_load_is_excused_only_for_the_lines_and_sizes_of_its_copies(resumed, l
     assert (verdict.outcome, bool(subject.excuse(check, verdict))) == ("failed", excused)
 
 
+def test_a_loads_copies_are_known_whatever_lies_below_the_other_runs_save(resumed):
+    highest = max(phase.peak_bytes for rank in resumed.ranks for phase in rank.phases if phase.name == "step")
+    copies = [Allocation("transformer/mlp.py:1 from dist_checkpointing/mapping.py:1", 1, 1000)]
+
+    def with_phases(**changes):
+        ranks = [[replace(phase, **changes.get(phase.name, {})) for phase in rank.phases] for rank in resumed.ranks]
+        return replace(
+            resumed, ranks=[replace(rank, phases=own) for rank, own in zip(resumed.ranks, ranks, strict=True)]
+        )
+
+    save = {"name": "save", "peak_bytes": highest + 1000, "alive_at_peak": copies}
+    runs = {"scratch-on": with_phases(load=save), "resume-on": with_phases(step={"peak_bytes": highest + 500})}
+    subject, check = Recorded(runs, "stock"), CHECKS["memory-resume-cost-resume-on"]
+    assert [bug.name for bug in subject.recognize(check, subject.judge(check))] == ["load-copies"]
+
+
 def test_with_the_load_fix_a_loads_copies_are_news(resumed):
     fixed = replace(resumed, labels=resumed.labels | {"load_fix": "True"})
     subject = Recorded({"resume-on": fixed, "scratch-on": fixed}, "stock")
