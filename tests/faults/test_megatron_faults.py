@@ -251,3 +251,17 @@ def test_a_script_fails_with_the_fewest_of_its_own_settings(tmp_path):
         r"with tp \(.*\), in fp32: the gradient of .*(layer_norm|layernorm|bias)",
         "\n".join(verdicts["script-tp"].details),
     )
+
+
+def test_moments_that_the_build_makes_do_not_raise_the_loads_budget(tmp_path):
+    early = "for link in optimizer.chained_optimizers: link.init_state_fn(link.optimizer, link.config)"
+    states = "(state for link in optimizer.chained_optimizers for state in link.optimizer.state.values())"
+    faults = [
+        (TRAINING, *before("timers('load-checkpoint', log_level=0).start", early)),
+        after_a_load(f"get_args().kept = [(one['exp_avg'].clone(), one['exp_avg_sq'].clone()) for one in {states}]"),
+        after_an_update("get_args().kept = None"),
+    ]
+    settings = Settings(megatron=str(fork_with(faults, tmp_path / "fork")), load_fix=True)
+    subject = Megatron(tmp_path / "runs", "cpu", settings)
+    assert subject["resume-on"].ranks[0].phases[0].owners["moments"] > 0
+    assert subject.judge(CHECKS["memory-load-budget-resume-on"]).outcome == "failed"

@@ -147,6 +147,7 @@ class MegatronAdapter:
         self.parameters: dict[str, Named] = {}
         self._biases: list[Named] = []
         self._optimizers: list[Any] = []
+        self._about_to_load: list[Any] = []
         self._scheduler: Any = None
         self._folder, self._exchanges = folder, 0
 
@@ -157,6 +158,14 @@ class MegatronAdapter:
         except Exception as error:
             for part in parts:
                 self.absent.setdefault(part, f"the probe cannot read {what}: {error!r}")
+
+    @contextmanager
+    def before_loading(self, model: Model) -> Iterator[None]:
+        """Within this, `held` has any state that the build gave the optimizer. Nothing else is known yet."""
+        with self.reading("the optimizer that is to be loaded", "ledger"):
+            self._about_to_load = list(_unchained(model.optimizer))
+        yield
+        self._about_to_load = []
 
     def found(self, model: Model) -> None:
         with self.reading("the model and the optimizer", "states", "reads", "gradients", "features"):
@@ -260,6 +269,7 @@ class MegatronAdapter:
             for wrapper in self._optimizers:
                 # Those that are views of the model's own weights have been found already.
                 found += [("masters", master) for group in wrapper.optimizer.param_groups for master in group["params"]]
+            for wrapper in self._optimizers or self._about_to_load:
                 for state in wrapper.optimizer.state.values():
                     for name, value in state.items():
                         owner: Owner = "masters" if name == "master_param" else "moments"

@@ -113,6 +113,10 @@ class Probing(Listener):
         if not self._probe.memory.phases:
             self._probe.end("build")
 
+    def loading(self, model: Model) -> None:
+        with self._adapter.before_loading(model):
+            self._end_build()
+
     def built(self, model: Model) -> None:
         self._adapter.found(model)
         self._auditor.attach()
