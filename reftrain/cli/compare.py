@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -22,6 +23,7 @@ from reftrain.report import for_programs, terminal
 from reftrain.report.files import remove_reports, write_reports
 from reftrain.report.results import Finding, Results, Run
 from reftrain.report.text import shell_command
+from reftrain.runner.supervisor import die_with_parent
 from reftrain.subjects.choice import read_run
 from reftrain.subjects.megatron.estimate.explain import explain_run
 from reftrain.subjects.megatron.releases.bugs import table
@@ -74,13 +76,18 @@ def _paths(options: argparse.Namespace) -> dict[str, str]:
     return paths
 
 
+def _end_with_the_command() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    die_with_parent()
+
+
 def _read_runs(paths: Sequence[Path]) -> list[Record]:
     """Reading takes nearly all of the time, so long logs are read side by side."""
     files = filter(os.path.isfile, (path / name for path in paths for name in ("", *glob("*", root_dir=path))))
     is_ours_alone = any(path.is_relative_to("/dev") for path in paths)  # as the standard input is
     if is_ours_alone or sum(map(os.path.getsize, files)) < _LONG_LOGS:
         return [read_run(path) for path in paths]
-    with ProcessPoolExecutor(len(paths), get_context("fork")) as pool:
+    with ProcessPoolExecutor(len(paths), get_context("fork"), _end_with_the_command) as pool:
         return list(pool.map(read_run, paths))
 
 

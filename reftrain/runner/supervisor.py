@@ -217,7 +217,7 @@ def supervised(main: Callable[[], object], folder: Path, *, has_log: bool = True
     global _has_log
     _has_log = has_log
     rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or "0"
-    threading.Thread(target=_die_with, args=[os.getppid()], daemon=True).start()
+    die_with_parent()
     threading.Thread(target=_mark_while_stuck, args=[folder / f"rank{rank}.stuck"], daemon=True).start()
     stack = folder / f"rank{rank}.stack"
     if has_log:
@@ -281,6 +281,10 @@ def _mark_while_stuck(mark: Path) -> None:
             mark.touch()
         else:
             mark.unlink(missing_ok=True)
+
+
+def die_with_parent() -> None:
+    threading.Thread(target=_die_with, args=[os.getppid()], daemon=True).start()
 
 
 def _die_with(parent: int) -> None:

@@ -176,9 +176,10 @@ class Megatron(Subject):
         while not (self.runs.any_has_ended_well() or self.comparisons.runs.any_has_ended_well()):
             if stop.wait(0.2):
                 return
-        for variant in takewhile(lambda _: not stop.is_set(), self.comparisons.needed_by(reversed(checks))):
-            with suppress(RunError):  # which is remembered for the test that needs this run
-                self.comparisons[variant]
+        with suppress(Exception):  # the test that needs the run meets the same error
+            for variant in takewhile(lambda _: not stop.is_set(), self.comparisons.needed_by(reversed(checks))):
+                with suppress(RunError):
+                    self.comparisons[variant]
 
     def __getitem__(self, name: Arm | str) -> Record:
         self._broken_start.raise_if_found()
