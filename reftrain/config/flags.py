@@ -4,6 +4,7 @@ No flag is dropped silently: whatever the spec did not read is reported as havin
 """
 
 import difflib
+import math
 import os
 import re
 import shlex
@@ -202,8 +203,21 @@ class Flags:
         return int(self.get(f"{kind}-parallel-size", default))
 
     @property
+    def dense_ranks(self) -> int:
+        """Those that hold one replica of the model. The experts divide the same ranks in their own way."""
+        return math.prod(map(self.parallel_size, ("tensor-model", "pipeline-model", "context")))
+
+    @property
+    def expert_ranks(self) -> int:
+        return math.prod(map(self.parallel_size, ("expert-model", "expert-tensor", "pipeline-model")))
+
+    @property
+    def hybrid_pattern(self) -> str:
+        return next((self.get(name) for name in catalog.HYBRID_PATTERNS if self.has(name)), "")
+
+    @property
     def has_mtp(self) -> bool:
-        return bool(self.get("mtp-num-layers")) or any("/" in self.get(name, "") for name in catalog.HYBRID_PATTERNS)
+        return bool(self.get("mtp-num-layers")) or "/" in self.hybrid_pattern
 
     @property
     def ties_embeddings(self) -> bool:

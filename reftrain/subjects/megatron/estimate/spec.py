@@ -102,11 +102,11 @@ def resolve_megatron(flags: Flags, release: Release, ranks: int) -> MegatronSpec
 
     require(flags.get("transformer-impl") != "local" or not recipe, "--transformer-impl local cannot do FP8")
 
-    tensor, pipeline, context, expert, expert_tensor = map(
-        flags.parallel_size, ("tensor-model", "pipeline-model", "context", "expert-model", "expert-tensor")
+    tensor, pipeline, expert, expert_tensor = map(
+        flags.parallel_size, ("tensor-model", "pipeline-model", "expert-model", "expert-tensor")
     )
-    require_multiple("--ranks", ranks, "the tensor x pipeline x context parallel size", tensor * pipeline * context)
-    require_multiple("--ranks", ranks, "the expert x pipeline parallel size", expert * expert_tensor * pipeline)
+    require_multiple("--ranks", ranks, "the tensor x pipeline x context parallel size", flags.dense_ranks)
+    require_multiple("--ranks", ranks, "the expert x pipeline parallel size", flags.expert_ranks)
     layers, hidden, heads = flags.need("num-layers"), flags.need("hidden-size"), flags.need("num-attention-heads")
     kv_groups = flags.value("num-query-groups") if flags.on("group-query-attention") else heads
     require_multiple("--num-attention-heads", heads, "--num-query-groups", kv_groups)
@@ -119,7 +119,7 @@ def resolve_megatron(flags: Flags, release: Release, ranks: int) -> MegatronSpec
     tokens = vocabulary(flags, null_tokenizer_adds=release.null_tokenizer_adds)
     learned = flags.value("position-embedding-type") == "learned_absolute"
     learned = learned and not flags.on("use-rotary-position-embeddings")
-    bucket_elements = flags.get("ddp-bucket-size", max(40, ranks // (tensor * pipeline * context)) * 1_000_000)
+    bucket_elements = flags.get("ddp-bucket-size", max(40, ranks // flags.dense_ranks) * 1_000_000)
     expert_ffn, shared_ffn = flags.get("moe-ffn-hidden-size", ffn), flags.get("moe-shared-expert-intermediate-size", 0)
     require_multiple("--ffn-hidden-size", ffn, "--tensor-model-parallel-size", tensor)
     require_multiple("--moe-shared-expert-intermediate-size", shared_ffn, "--tensor-model-parallel-size", tensor)

@@ -97,19 +97,15 @@ class TracedJob(Job):
         return [f"--{advice[1]}", advice[2]] if advice and self.given.has(advice[1]) else []
 
     @property
-    def _hybrid_pattern(self) -> str:
-        return "".join(self.given.get(name, "") for name in catalog.HYBRID_PATTERNS)
-
-    @property
     def has_other_mixers(self) -> bool:
         """Than softmax attention."""
-        return bool(self._hybrid_pattern) or self.given.has("experimental-attention-variant")
+        return bool(self.given.hybrid_pattern) or self.given.has("experimental-attention-variant")
 
     @property
     def _in_a_round(self) -> int | None:
         """The microbatches that an interleaved pipeline takes through all virtual stages before the next ones."""
         is_interleaved = any(map(self.given.has, (*_VIRTUAL, "pipeline-model-parallel-layout")))
-        is_interleaved |= self._hybrid_pattern.count("|") >= self.stages > 1
+        is_interleaved |= self.given.hybrid_pattern.count("|") >= self.stages > 1
         return int(self.given.get(_GROUP, self.stages)) if is_interleaved else None
 
     @property
@@ -267,11 +263,9 @@ def _checked_ranks(job: Job, *, are_sizes_known: bool) -> int:
     if not (are_sizes_known or flags.has("ranks") or launch.states_its_ranks):
         raise InputError("the file does not say how many GPUs the job has")
     ranks = job.ranks
-    products = {"tensor x pipeline x context": job.size("tensor-model") * job.stages * job.size("context")}
+    products = {"tensor x pipeline x context": flags.dense_ranks}
     if flags.has("num-experts"):
-        products["expert x expert tensor x pipeline"] = (
-            job.size("expert-model") * job.size("expert-tensor") * job.stages
-        )
+        products["expert x expert tensor x pipeline"] = flags.expert_ranks
     for name, product in products.items():
         if ranks % product:
             raise InputError(f"{ranks:,} is not a multiple of the {name} parallel size, {product:,}")

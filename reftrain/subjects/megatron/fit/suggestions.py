@@ -41,7 +41,7 @@ def _recomputation(job: TracedJob) -> Ladder:
 
 def _smaller(job: TracedJob, name: str) -> Ladder:
     """Divisors, so that the global batch stays whole. Each is at most half of the one before."""
-    given = size = int(next(iter(job.given.words_of(name)[1:]), 1))
+    given = size = job.given.get(name, 1)
     ladder = []
     while size > 1:
         size = next(smaller for smaller in range(size // 2, 0, -1) if given % smaller == 0)

@@ -73,7 +73,7 @@ class Job:
 
     @property
     def replicas(self) -> int:
-        return self.ranks // (self.size("tensor-model") * self.size("context") * self.stages)
+        return self.ranks // self.flags.dense_ranks
 
     @property
     def recipe(self) -> str | None:

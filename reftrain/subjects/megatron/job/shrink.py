@@ -132,16 +132,12 @@ def _is_tiny(given: Flags, ranks: int, batch: int) -> bool:
     )
 
 
-def _hybrid_pattern(given: Flags) -> str:
-    return next((given.get(name) for name in HYBRID_PATTERNS if given.has(name)), "")
-
-
 def _layers_in(hybrid_pattern: str) -> int:
     return len(hybrid_pattern.partition("/")[0].replace("|", ""))
 
 
 def _count_layers(given: Flags) -> int:
-    return _layers_in(_hybrid_pattern(given)) or int(given.need("num-layers"))
+    return _layers_in(given.hybrid_pattern) or int(given.need("num-layers"))
 
 
 def _shrink_parallelism(edits: _Edits, ranks: int) -> _Layout:
@@ -149,26 +145,25 @@ def _shrink_parallelism(edits: _Edits, ranks: int) -> _Layout:
     given = edits.given
     dense_flags = ("tensor-model-parallel-size", "context-parallel-size", "pipeline-model-parallel-size")
     dense_sizes = [given.value(name) for name in dense_flags]
-    expert_sizes = [given.parallel_size(kind) for kind in ("expert-tensor", "expert-model", "pipeline-model")]
     tensor, context, pipeline = (min(size, 2) for size in dense_sizes)
     # Attention and the experts each divide the same ranks in their own way.
     dense_ranks = tensor * context * pipeline
-    expert_tensor, expert = (min(size, 2) for size in expert_sizes[:2])
+    expert_tensor, expert = (min(given.parallel_size(kind), 2) for kind in ("expert-tensor", "expert-model"))
     if given.has("use-tp-pp-dp-mapping") and pipeline > 1:
         # Megatron then asks for as many replicas of either. A job that it refuses for that must stay refused.
-        if math.prod(dense_sizes) == math.prod(expert_sizes):
+        if given.dense_ranks == given.expert_ranks:
             expert = min(expert, tensor * context)
             expert_tensor = tensor * context // expert
         elif expert_tensor * expert == tensor * context:
             expert_tensor, expert = 1, expert_tensor * expert // 2
     expert_ranks = expert_tensor * expert * pipeline
-    data = 1 if ranks == math.prod(dense_sizes) else 2
+    data = 1 if ranks == given.dense_ranks else 2
     new_ranks = min(max(dense_ranks * data, expert_ranks), MOST_RANKS)
     instances = min(given.value("num-distributed-optimizer-instances"), 2)
     if new_ranks * instances > MOST_RANKS:
         instances = 1
     # Only experts that have replicas are gathered between ranks.
-    has_expert_replicas = given.has("num-experts") and ranks != math.prod(expert_sizes)
+    has_expert_replicas = given.has("num-experts") and ranks != given.expert_ranks
     if has_expert_replicas and 2 * expert_ranks * instances <= USUAL_RANKS:
         new_ranks = max(new_ranks, 2 * expert_ranks)
     shards = ranks // (dense_sizes[0] * dense_sizes[2] * given.value("num-distributed-optimizer-instances"))
@@ -205,7 +200,7 @@ def _shrink_depth(edits: _Edits, layout: _Layout) -> None:
     """As few layers as give every pipeline stage and every kind of layer a place."""
     given = edits.given
     edits.limit("mtp-num-layers", 2)
-    layers = _shrink_hybrid_stack(edits, layout) if _hybrid_pattern(given) else _shrink_gpt_stack(edits, layout)
+    layers = _shrink_hybrid_stack(edits, layout) if given.hybrid_pattern else _shrink_gpt_stack(edits, layout)
     edits.set("num-layers", layers)
     for name in filter(given.has, PYTHON_LISTS):
         edits.set(name, shortened_pattern(name, given.get(name), layers))
@@ -219,7 +214,7 @@ def _shrink_depth(edits: _Edits, layout: _Layout) -> None:
 def _shrink_hybrid_stack(edits: _Edits, layout: _Layout) -> int:
     """In a pattern such as `*-*E|*E*E/*E`, `|` ends a stage and `/` begins a depth of MTP. Gives its layers."""
     given = edits.given
-    decoder, *depths = _hybrid_pattern(given).split("/")
+    decoder, *depths = given.hybrid_pattern.split("/")
     segments = decoder.split("|")
     stages = min(len(segments), layout.pipeline * (2 if len(segments) > given.parallel_size("pipeline-model") else 1))
     # Neighbouring stages merge, and keep one layer of each kind that they had.
@@ -347,7 +342,7 @@ def _shrink_batch(edits: _Edits, layout: _Layout, ranks: int) -> int:
     if given.has("window-size"):
         edits.set("window-size", re.sub(r"\d+", lambda size: str(min(int(size[0]), 32)), given.get("window-size")))
     micro_batch = min(given.get("micro-batch-size", 1), 2)
-    replicas = ranks // math.prod(map(given.parallel_size, ("tensor-model", "context", "pipeline-model")))
+    replicas = ranks // given.dense_ranks
     in_a_round = replicas * given.get("micro-batch-size", 1)
     # With one, the first backward pass is also the last, which starts the reductions.
     has_one = given.get("global-batch-size", in_a_round) == in_a_round and not given.tagged(Tag.BATCH)
