@@ -19,14 +19,6 @@ _TRACE_IT = "What the formulas cannot answer, --megatron SOURCE can: it traces M
 LOAD_FIX = "To keep the load near the bytes at rest: torchrun ... -m reftrain.load_fix pretrain_gpt.py FLAGS..."
 
 
-def _spec_of(launch: Launch, arguments: Sequence[str], release: Release) -> tuple[MegatronSpec, list[str]]:
-    flags, caveats = memory_flags(launch, arguments)
-    spec = resolve_megatron(flags, release, ranks_of(flags, launch))
-    if spec.positions and not flags.has("max-position-embeddings"):
-        caveats.append("--max-position-embeddings is not given, so it is taken to be --seq-length.")
-    return spec, caveats
-
-
 def _launch_of(run: Record) -> Launch:
     if run.subject != "megatron" or not run.spec:
         raise InputError("there are no Megatron arguments to go by")
@@ -34,6 +26,12 @@ def _launch_of(run: Record) -> Launch:
     if arguments.count("padded_vocab_size"):  # what the model really had, whichever tokenizer gave it
         arguments["vocab_size"] = "None"
     return arguments.as_launch()
+
+
+def _spec_of(run: Record) -> MegatronSpec:
+    launch = _launch_of(run)
+    flags, _ = memory_flags(launch)
+    return resolve_megatron(flags, release_of_dump(run.spec), ranks_of(flags, launch))
 
 
 def explain_run(run: Record) -> Explanation | None:
@@ -50,14 +48,14 @@ def has_load_fix(run: Record) -> bool:
 
 def predicted_savings(run: Record) -> dict[int | None, int]:
     """What gather should save on each rank with figures. Raises InputError if the formulas cannot say."""
-    spec, _ = _spec_of(_launch_of(run), [], release_of_dump(run.spec))
+    spec = _spec_of(run)
     return {rank: formulas.gather_saving(spec, rank) for rank in {peaks.rank for peaks in run.peaks}}
 
 
 def predicted_load(run: Record) -> list[str]:
     """A sentence on what a resumed run's load holds, if the formulas know."""
     try:
-        spec, _ = _spec_of(_launch_of(run), [], release_of_dump(run.spec))
+        spec = _spec_of(run)
     except InputError:
         return []
     loading = formulas.predict(spec, gather=run.spec.get("fp8_param_gather") == "True").loading
@@ -81,8 +79,11 @@ def explain_megatron(launch: Launch, arguments: Sequence[str], release: Release)
 
 
 def _explain(launch: Launch, arguments: Sequence[str], release: Release, *, fixed: bool) -> Explanation:
-    spec, caveats = _spec_of(launch, arguments, release)
-    fine_tunes = is_fine_tuning(memory_flags(launch, arguments)[0])
+    flags, caveats = memory_flags(launch, arguments)
+    spec = resolve_megatron(flags, release, ranks_of(flags, launch))
+    if spec.positions and not flags.has("max-position-embeddings"):
+        caveats.append("--max-position-embeddings is not given, so it is taken to be --seq-length.")
+    fine_tunes = is_fine_tuning(flags)
     start = "a fine-tune" if fine_tunes else "resume"
     if fixed:
         spec = replace(spec, unknown_load="with the load fix, which keeps it near the bytes at rest")
