@@ -137,7 +137,7 @@ class Spec:
 
 
 def spec_from_dict(fields: dict[str, Any]) -> Spec:
-    """The inverse of `dataclasses.asdict`, as a record's JSON gives it back."""
+    """The inverse of `asdict`, from JSON. `read_as` would turn 0 into 0.0, and so change a baseline's digest."""
     moe = fields["model"]["moe"]
     parts = {**fields, "model": {**fields["model"], "moe": moe and MoESpec(**moe)}}
     for name, kind in get_type_hints(Spec).items():
