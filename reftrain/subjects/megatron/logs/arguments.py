@@ -123,6 +123,8 @@ class Arguments(dict[str, str]):
         # Flags are read by 0.14's rules, which are the reference trainer's. Its null tokenizer adds a token.
         if given.get("tokenizer_type") == "NullTokenizer" and not release_of_dump(self).null_tokenizer_adds:
             del given["tokenizer_type"]
+        if self.text("hybrid_layer_pattern"):  # Megatron copies the older spelling here, and refuses to be given both
+            given.pop("hybrid_override_pattern", None)
         for name in self:
             if _RUNNING.fullmatch(name) or name in ("padded_vocab_size", "model_type"):
                 del given[name]

@@ -246,3 +246,14 @@ def test_an_interleaved_pipeline_keeps_its_last_round_for_megatron_to_judge():
     for batch, traced in ((200, "12"), (202, "14")):
         job = job_for(f"{MODEL} {virtual} --global-batch-size {batch}".split())
         assert value_of("--global-batch-size", job.trace("", 0, gathers=False).flags) == traced
+
+
+@pytest.mark.parametrize("pattern", ["M*", "M*/M"])  # Megatron appends an older MTP pattern to its copy
+def test_a_log_with_both_spellings_of_the_hybrid_pattern_gives_only_the_newer(tmp_path, pattern):
+    words = words_from_a_log(tmp_path, hybrid_layer_pattern=pattern, hybrid_override_pattern="M*")
+    assert f"--hybrid-layer-pattern {pattern} " in words
+    assert "--hybrid-override-pattern" not in words
+
+
+def test_a_log_with_only_the_older_spelling_of_the_hybrid_pattern_keeps_it(tmp_path):
+    assert "--hybrid-override-pattern M* " in words_from_a_log(tmp_path, hybrid_override_pattern="M*")
