@@ -19,6 +19,17 @@ from reftrain.trainer.model.layers import Head, Linear, PlainLinear, Weight
 _CPU_ATTENTION_NEEDS_ALL_HEADS = torch.__version__ < "2.13"
 
 
+def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Each is [sequences, heads, length, features]. `k` and `v` have one head for each KV group."""
+    if not (q.is_cpu and _CPU_ATTENTION_NEEDS_ALL_HEADS):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    # With each group as a sequence of its own, views give every head its key and value, and no copies are kept.
+    groups = k.shape[1]
+    q_by_group = q.unflatten(1, (groups, -1)).flatten(0, 1)
+    k, v = (part.flatten(0, 1).unsqueeze(1).expand_as(q_by_group) for part in (k, v))
+    return torch.nn.functional.scaled_dot_product_attention(q_by_group, k, v, is_causal=True).reshape(q.shape)
+
+
 class Route(Protocol):
     """One microbatch's way to its experts and back."""
 
@@ -104,8 +115,5 @@ class GPT:
         v = v.contiguous()  # as a view, it would keep all of qkv for the backward pass
         # On a CPU, as with the GEMMs: compute in fp32 and round.
         q, k, v = (part.transpose(1, 2).to(torch.float32 if x.is_cpu else x.dtype) for part in (q, k, v))
-        if x.is_cpu and _CPU_ATTENTION_NEEDS_ALL_HEADS:
-            k, v = (part.repeat_interleave(spec.heads // spec.kv_groups, dim=1) for part in (k, v))
-        mixed = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        mixed = mixed.transpose(1, 2).reshape(len(x), -1).to(x.dtype)
+        mixed = causal_attention(q, k, v).transpose(1, 2).reshape(len(x), -1).to(x.dtype)
         return self.linear(mixed, self.weights[f"{name}.projection"], [len(x)])
