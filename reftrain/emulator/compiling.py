@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch._functorch.aot_autograd import aot_function
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._inductor import config as inductor_config
 from torch._inductor.decomposition import select_decomp_table
 from torch._subclasses import FakeTensorMode
 from torch.fx import GraphModule
@@ -237,5 +238,7 @@ def _compile(function: Any = None, *, disable: bool = False, **options: object) 
 
 def install() -> None:
     monkeypatch(torch, compile=_compile)
+    # Or torch 2.8 starts idle compiler processes as it imports, and a trace that starts a program is never reused.
+    inductor_config.compile_threads = 1
     # The first partition imports for most of a second, which ranks that are forked later need not repeat.
     _compile(torch.sin)(torch.ones(1, requires_grad=True))

@@ -73,7 +73,7 @@ def _note_imports() -> None:
 
 def install() -> None:
     # As they are imported, these look through every variable for settings of their own, which no trace depends on.
-    for library in filter(find_spec, ("fsspec", "tqdm")):
+    for library in filter(find_spec, ("fsspec", "networkx", "tqdm")):
         import_module(library)
     os.environ["NO_VCS_VERSION"] = "1"  # or Megatron would ask git for its commit
     guard.on_event(guard.PATH_EVENT, _note_path)
