@@ -1,5 +1,6 @@
 """The table of upstream bugs, which is in bugs.toml, and which of them a job meets."""
 
+import re
 import tomllib
 from dataclasses import dataclass
 from functools import cache
@@ -38,7 +39,7 @@ class Holding:
 
 @dataclass(frozen=True)
 class Row(Bug):
-    line: str  # of Megatron, or of Transformer Engine
+    line: str  # of Megatron, Transformer Engine or torch
     symptoms: tuple[Symptom, ...] = ()
     holds: tuple[Holding, ...] = ()
 
@@ -60,8 +61,8 @@ def table() -> dict[str, Row]:
     return {name: read_as(Row, {"name": name, "link": "", **row}, name) for name, row in rows.items()}
 
 
-def facts_of(flags: Flags, version: str, gathered: str | None) -> dict[str, bool]:
-    """Whatever a bug's conditions can name. `gathered` is the recipe, if the job gathers."""
+def facts_of(flags: Flags, version: str, gathered: str | None, torch: str | None = None) -> dict[str, bool]:
+    """Whatever a bug's conditions can name. `gathered` is the recipe, if the job gathers. `torch` is its version."""
     size, has_experts = flags.parallel_size, flags.has("num-experts")
     recipe = flags.value("fp8-recipe") if flags.has("fp8-format") else None
     groups_by_default = release_of(version).ungrouped_experts and not flags.has("no-moe-grouped-gemm")
@@ -106,6 +107,7 @@ def facts_of(flags: Flags, version: str, gathered: str | None) -> dict[str, bool
         "microbatches above 1": flags.words_of("micro-batch-size")[1:] != ["1"],
         "a recomputed MLP": "mlp" in flags.words_of("recompute-modules"),
         "full recomputation": "full" in flags.words_of("recompute-granularity"),
+        "torch before 2.11": bool(re.match(r"2\.(\d|10)\.", torch or "")),
     }
 
 

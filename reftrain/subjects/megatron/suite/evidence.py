@@ -28,11 +28,12 @@ _FORMULAS_ERROR = 0.01  # of a logged peak, which has the allocator's rounding a
 Suspects = dict[Row, list[Symptom]]
 
 
-def _suspects(jobs: Iterable[Sequence[str]], version: str) -> Suspects:
+def _suspects(jobs: Iterable[Sequence[str]], version: str, torch: str | None = None) -> Suspects:
     """The least harmful first, so that a failure is not taken for more than it shows."""
     facts = []
     for flags in (Flags([], words) for words in jobs):
-        facts.append(facts_of(flags, version, flags.value("fp8-recipe") if flags.has("fp8-param-gather") else None))
+        gathered = flags.value("fp8-recipe") if flags.has("fp8-param-gather") else None
+        facts.append(facts_of(flags, version, gathered, torch))
 
     def are_met_by_a_job(conditions: str) -> bool:
         return any(are_met(conditions, of_a_job) for of_a_job in facts)
@@ -114,14 +115,21 @@ def _sizes(run: Record, rank: Rank) -> dict[str, int]:
 
 
 def _peak_without(bugs: Sequence[Row], run: Record, rank: Rank, index: int) -> Phase:
-    """Only lines that held nothing before the phase count, each once, and only up to the size that they should have."""
+    """Only lines that held nothing before the phase count, each once, and only up to the size that they should have.
+
+    In the step after a load, so do the load's own lines: its copies may outlive it.
+    """
     phase, sizes = rank.phases[index], _sizes(run, rank)
-    if phase.name == "load" and has_load_fix(run):  # copies would mean that the fix did not work, which is news
+    name: str = phase.name
+    start = index
+    if name == "step" and index > 0 and rank.phases[index - 1].name == "load":
+        name, start = "step after a load", index - 1
+    if rank.phases[start].name == "load" and has_load_fix(run):  # copies would mean that the fix did not work
         return phase
-    earlier = rank.phases[: min(index, first_forward(rank.phases) + 1)]
+    earlier = rank.phases[: min(start, first_forward(rank.phases) + 1)]
     taken = {alive.line for one in earlier for alive in one.alive_at_peak}
     freed = 0
-    for holding in (holding for bug in bugs for holding in bug.holds if holding.phase == phase.name):
+    for holding in (holding for bug in bugs for holding in bug.holds if holding.phase == name):
         lines = [alive for alive in phase.alive_at_peak if alive.line not in taken]
         lines = [alive for alive in lines if re.match(holding.lines, alive.line)]
         held = sum(alive.bytes for alive in lines) - sizes[holding.beyond]
@@ -166,37 +174,39 @@ class Recognizer:
         loads = (self._judge.cases[name].loads for name in check.cases)
         return [*check.cases, *(load[0] for load in loads if load and load[0] in self._judge.cases)]
 
-    def _suspects(self, check: Check) -> Suspects:
+    def _suspects(self, check: Check, torch: str | None = None) -> Suspects:
         jobs = []
         try:
             for name in self._cases_behind(check):
                 case, (words, version) = self._judge.cases[name], self._job_of(name)
                 jobs.append([*words, *["--save", "DIR"] * case.saves, *["--load", "DIR"] * bool(case.loads)])
-            return _suspects(jobs, version)
+            return _suspects(jobs, version, torch)
         except InputError:  # a log's arguments may be unreadable, and the failure stands all the same
             return {}
 
     def __call__(self, check: Check, verdict: Verdict) -> list[Bug]:
         if verdict.outcome in ("passed", "skipped"):
             return []
-        by_bytes = self._by_bytes(check) if check.kind == "Memory" and verdict.outcome == "failed" else []
-        return by_bytes or _by_symptoms(check, verdict, self._suspects(check), partial(self._is_seen, check))
+        is_seen = partial(self._is_seen, check)
+        if check.kind != "Memory" or verdict.outcome != "failed":  # a run that broke has no record
+            return _by_symptoms(check, verdict, self._suspects(check), is_seen)
+        run = self._judge.record_of(check.cases[-1])
+        suspects = self._suspects(check, run.environment.get("torch"))
+        return self._by_bytes(check, run, suspects) or _by_symptoms(check, verdict, suspects, is_seen)
 
     def _is_seen(self, check: Check, bug: Row) -> bool:
         cases = self._cases_behind(check)
         direct = (one for one in self._checks if one.kind in ("Coherent", "Clean") and one.cases[0] in cases)
         return any(bug in self(one, self._judge(one)) for one in direct)
 
-    def _by_bytes(self, check: Check) -> list[Bug]:
-        run = self._judge.record_of(check.cases[-1])
+    def _by_bytes(self, check: Check, run: Record, suspects: Suspects) -> list[Bug]:
         if not run.has("memory"):
             is_of_a_load = run.resumed and not has_load_fix(run) and check.name in ("gather-cost", "resume-cost")
             return [table()[_LOAD_COPIES]] if is_of_a_load and _peaks_as_its_load_should(run) else []
-        suspects = [bug for bug in self._suspects(check) if bug.holds]
 
         def passes_without(bugs: Sequence[Row]) -> bool:
             """Where two runs share a save's copies, taking those away too can bare a difference that was no failure."""
-            in_loads = [replace(bug, holds=tuple(one for one in bug.holds if one.phase == "load")) for bug in bugs]
+            in_loads = [replace(bug, holds=tuple(one for one in bug.holds if one.phase != "save")) for bug in bugs]
             return any(self._judge(check, partial(_without, some)).outcome != "failed" for some in (bugs, in_loads))
 
-        return _needed(suspects, passes_without)
+        return _needed([bug for bug in suspects if bug.holds], passes_without)
