@@ -10,7 +10,7 @@ from reftrain.config.arms import FOUR_ARMS
 from reftrain.config.flags import Flags, group
 from reftrain.config.launch_files.command import Launch
 from reftrain.emulator.gpus import GPUS
-from reftrain.errors import ReftrainError, say
+from reftrain.errors import ReftrainError, RunError, say
 from reftrain.record.explanation import NO_FP8, NOT_SHARDED, Explanation, Footprint, Suggestion
 from reftrain.record.logged import Logged, OutOfMemory
 from reftrain.record.model import in_mib
@@ -38,6 +38,7 @@ from reftrain.subjects.megatron.releases.sources import (
     optimizers_path,
     python_path,
     transformer_engine_source,
+    why_no_async_save,
 )
 
 _FOR_BLACKWELL = ("mxfp8", "nvfp4")
@@ -63,7 +64,10 @@ class Question:
 
 
 def _folders_for(job: TracedJob, megatron: Source, engine: Source) -> list[Path]:
-    folders = python_path(megatron, engine, say, async_save=job.given.has("async-save"))
+    async_save = job.given.has("async-save")
+    if async_save and (why_not := why_no_async_save(megatron, emulated=True)):
+        raise RunError(f"reftrain cannot trace this job here: {why_not}. Upgrade torch, or give --without async-save")
+    folders = python_path(megatron, engine, say, async_save=async_save)
     if job.has_other_mixers:
         folders += linear_attention_path(megatron, say)
     return folders + optimizers_path(job.given.get("optimizer", "adam"), say)

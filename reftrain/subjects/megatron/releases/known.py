@@ -17,6 +17,7 @@ class Release:
     transformer_engine: str = "2.8.0"  # the one that it is tested with
     pins: tuple[str, ...] = ("2.7",)  # the Transformer Engine in its lock file; a checkout with another is not it
     resiliency: str | None = None  # the nvidia-resiliency-ext that its --async-save needs
+    resiliency_torch: str | None = None  # the torch which that needs, if reftrain allows an older one
     wheel_trains: bool = False  # and does not hold megatron.core alone
     portable_checkpoints: tuple[str, ...] = ()  # the flags for a checkpoint that loads with gather flipped
     ungrouped_experts: tuple[str, ...] = ()  # the flags for experts that each have GEMMs of their own
@@ -88,6 +89,7 @@ _add(
     transformer_engine="2.21.0",
     pins=("2.18", "2.19", "2.20", "2.21"),  # only its wheel has been seen, which has no lock file
     resiliency="0.7.1",
+    resiliency_torch="2.9",
     ungrouped_experts=("--no-moe-grouped-gemm",),
 )
 

@@ -202,6 +202,18 @@ def python_path(
     return folders + [unpacked(wheel, say) for wheel in missing]
 
 
+def why_no_async_save(megatron: Source, *, emulated: bool) -> str | None:
+    """The emulator fetches the package that writes such a save. Real GPUs have only what is installed."""
+    release = release_of(megatron.version)
+    needs = f"{megatron} saves asynchronously with nvidia-resiliency-ext"
+    if not emulated:
+        is_missing = release.resiliency and not importlib.util.find_spec("nvidia_resiliency_ext")
+        return f"{needs}, which is not installed" if is_missing else None
+    if release.resiliency_torch and series(metadata.version("torch")) < series(release.resiliency_torch):
+        return f"{needs} {release.resiliency}, which needs torch {release.resiliency_torch} or later"
+    return None
+
+
 def optimizers_path(optimizer: str, say: Say) -> list[Path]:
     """Muon and its kin come from a package of their own."""
     if optimizer in ("adam", "sgd") or importlib.util.find_spec("emerging_optimizers"):

@@ -41,6 +41,7 @@ from reftrain.subjects.megatron.releases.sources import (
     optimizers_path,
     python_path,
     transformer_engine_source,
+    why_no_async_save,
 )
 from reftrain.subjects.megatron.suite.broken_start import BrokenStart
 from reftrain.subjects.megatron.suite.cases import (
@@ -106,9 +107,10 @@ class Megatron(Subject):
         self.job = self.scenario.job
         if self._emulated and (sharded := self.job.flags.tagged(Tag.FSDP)):
             raise RunError(f"--{sharded[0]}: the emulator cannot run FSDP, whose gather is other code")
+        self._why_no_async_save = why_no_async_save(self.source, emulated=self._emulated)
         folders = [self.source.folder]
         if self.engine:  # real GPUs are used with whatever their environment has
-            folders = python_path(self.source, self.engine, say, async_save=True)
+            folders = python_path(self.source, self.engine, say, async_save=not self._why_no_async_save)
             folders += optimizers_path(self.job.flags.value("optimizer"), say)
         self._settings = settings = replace(settings, load_fix=settings.load_fix or self.job.launch.applies_load_fix)
         release = ".".join(map(str, series(self.source.version)))
@@ -142,13 +144,13 @@ class Megatron(Subject):
 
     def _saver_flags(self) -> list[str]:
         release = release_of(self.source.version)
-        can_save_asynchronously = self._emulated or not release.resiliency or find_spec("nvidia_resiliency_ext")
-        return [*UNFUSED, *release.portable_checkpoints, *(ASYNCHRONOUS if can_save_asynchronously else ())]
+        return [*UNFUSED, *release.portable_checkpoints, *(() if self._why_no_async_save else ASYNCHRONOUS)]
 
     @cached_property
     def _scope(self) -> Scope:
         untested = [*self.scenario.untested(self.cases.values()), *self._not_varied()]
-        return Scope(self.scenario.notices, self.scenario.changes, untested)
+        on_saves = [f"{self._why_no_async_save}, so no case does."] if self._why_no_async_save else []
+        return Scope([*self.scenario.notices, *on_saves], self.scenario.changes, untested)
 
     def _not_varied(self) -> Iterator[str]:
         """What the built-in scenario stands for, or the options ask for, and these runs lack."""
@@ -160,6 +162,8 @@ class Megatron(Subject):
             else:
                 lost.append("Equivalent's built-in models and settings")
                 yield f"{', '.join(lost)}, since a job with your flags or ranks runs only in its own layout"
+        if self._why_no_async_save and scenario.is_built_in:
+            yield "--async-save"
         if self._settings.thorough and not scenario.is_built_in:
             yield "every pair of settings, which is only for the built-in models"
 

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from importlib import metadata
 
 import pytest
 
@@ -60,6 +61,7 @@ def test_the_gb200_model_is_traced_as_the_formulas_predict_and_remembered(capsys
     assert json.loads((tmp_path / "report/report.json").read_text()) == traced
 
     monkeypatch.setattr(start, "ForkServer", None)
+    monkeypatch.setenv("A_VARIABLE_THAT_NOBODY_READS", "1")
     assert main(["explain", *map(str, question)]) == 0
     text = capsys.readouterr().out
     assert text.startswith("On GB200 GPUs of 188,733 MiB, the job fits, with ")
@@ -95,6 +97,12 @@ def test_an_entry_script_that_lacks_an_import_leaves_the_verdict_unknown(capsys,
     answer = explained(capsys, "--megatron", "0.21.0", "--quick", tmp_path / "train.py", "--ranks", 1, *MODEL.split())
     assert (answer["fit"], answer["fits"]) == ("unknown", False)
     assert re.search("unknown whether the job fits: train.py does not start .*a_labs_own_models", answer["verdict"])
+
+
+def test_a_torch_that_is_too_old_for_megatrons_asynchronous_save_is_named(capsys, monkeypatch):
+    monkeypatch.setattr(metadata, "version", {"torch": "2.8.0+cpu"}.get)
+    assert main(["explain", "--megatron", "0.21.0", "--ranks", "1", *MODEL.split(), "--async-save"]) == 3
+    assert "needs torch 2.9 or later. Upgrade torch, or give --without async-save" in capsys.readouterr().err
 
 
 def test_one_error_names_what_megatron_does_not_know_and_what_it_would_refuse_next(refusal):

@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+import torch
 
 from reftrain.cli import main
 from reftrain.subjects.choice import read_run
@@ -47,9 +48,12 @@ def test_stock_fails_only_what_is_known_and_every_report_says_emulated(run_pytes
         case: read_run(next(tmp_path.glob(f"out/records/*.{case}.record.json"))) for case in ("scratch-on", "saver-on")
     }
     assert all(step.grad_norm > records["scratch-on"].expected.clip > 0 for step in records["scratch-on"].steps)
-    # However fast the disk is, an asynchronous save lets go of its tensors after the same step.
-    rests = {str(phase): phase.resting_bytes for phase in records["saver-on"].ranks[0].phases}
-    assert rests["step 4"] > rests["step 5"]
+    if torch.__version__ >= "2.9":
+        # However fast the disk is, an asynchronous save lets go of its tensors after the same step.
+        rests = {str(phase): phase.resting_bytes for phase in records["saver-on"].ranks[0].phases}
+        assert rests["step 4"] > rests["step 5"]
+    else:
+        assert re.search(r"(?s)needs torch 2\.9 or later, so no case does\..*Not tested: .*--async-save", output)
 
     stored = ["--records", str(tmp_path / "out"), "--baselines", str(tmp_path / "baselines")]
     assert main(["baselines", "update", *stored]) == 1, "its failures must be known ones"
