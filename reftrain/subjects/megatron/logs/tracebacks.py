@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import reftrain
+from reftrain.subjects.megatron.releases.bugs import reads_as_a_known_crash
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in ')
 # Of the emulator's refusals, only these depend on the release: a kernel's name, or its arguments.
@@ -30,5 +31,7 @@ def with_engine_hint(message: str, log: str, option: str) -> str:
         return message
     first, newline, rest = message.partition("\n")
     if "not emulated: " in first and not _UNKNOWN_KERNEL.search(first):
+        return message
+    if reads_as_a_known_crash(first):  # its fault may be Megatron's wherever it ends, and the table has its cure
         return message
     return f"{first} (inside Transformer Engine; {option} chooses another){newline}{rest}"

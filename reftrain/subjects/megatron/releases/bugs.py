@@ -61,6 +61,11 @@ def table() -> dict[str, Row]:
     return {name: read_as(Row, {"name": name, "link": "", **row}, name) for name, row in rows.items()}
 
 
+def reads_as_a_known_crash(cause: str) -> bool:
+    crashes = (bug for bug in table().values() if bug.harm == "crash")
+    return any(re.search(symptom.shows, cause) for bug in crashes for symptom in bug.symptoms)
+
+
 def facts_of(flags: Flags, version: str, gathered: str | None, torch: str | None = None) -> dict[str, bool]:
     """Whatever a bug's conditions can name. `gathered` is the recipe, if the job gathers. `torch` is its version."""
     size, has_experts = flags.parallel_size, flags.has("num-experts")

@@ -55,6 +55,18 @@ def test_a_feature_that_is_not_emulated_is_not_blamed_on_the_release(refused, is
     assert ("--it" in with_engine_hint(f"rank 0 failed: not emulated: {refused}\nits stack", log, "--it")) == is_hinted
 
 
+@pytest.mark.parametrize(
+    "cause",
+    [
+        "IndexError: pop from empty list (megatron/core/pipeline_parallel/schedules.py:226)",
+        "RuntimeError: The size of tensor a (6) must match the size of tensor b (3)",
+    ],
+)
+def test_a_known_crash_is_not_blamed_on_the_release_in_which_it_ends(cause):
+    message = f"rank 0 failed: {cause}\nits stack"
+    assert with_engine_hint(message, traceback_through("/b/transformer_engine/distributed.py"), "--it") == message
+
+
 def test_a_broken_start_is_found_in_a_job_that_cannot_gather(tmp_path, monkeypatch):
     def make(subject, case, record):
         raise RunError("gather is refused" if case.arm.gathers else "no kernel")
