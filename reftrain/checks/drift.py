@@ -60,7 +60,7 @@ def without_numbers(run: Record, first: int) -> Record:
     return replace(run, steps=steps, evaluations=evaluations, states=states, ranks=ranks)
 
 
-def _state_drift(expected: State, found: State) -> Drift:
+def state_drift(expected: State, found: State) -> Drift:
     """All tensors of a kind count as one: alone, a bias near zero or an expert with few tokens would swing widely."""
     drift = {}
     for kind in _KINDS:
@@ -89,7 +89,7 @@ def drifts(reference: Record, run: Record) -> Iterator[tuple[State, Drift]]:
         twin = _twin(state, reference)
         if twin is None or state.event not in ("load", "step", "evaluation"):
             continue
-        drift = _state_drift(twin, state)
+        drift = state_drift(twin, state)
         if state.event == "step":
             drift = of_steps.get(state.iteration, {}) | drift
         elif state.event == "evaluation":

@@ -1,13 +1,13 @@
 """The rules that ask for equal bits: between arms, across a resume, and around evaluations and saves."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import pairwise
 
 from reftrain.checks.cases import Case
 from reftrain.checks.differences import at, largest_difference, moment, run_differences, samples_of, state_differences
-from reftrain.checks.drift import NORM, beyond_rounding, parting, step_drifts, without_numbers
+from reftrain.checks.drift import NORM, beyond_rounding, parting, state_drift, step_drifts, without_numbers
 from reftrain.checks.soundness import NO_REPEAT, Spread
 from reftrain.checks.verdict import Verdict, failed_if, failed_with, off_by, rule
 from reftrain.record.model import Record, State, phase_title, sketch_error
@@ -20,8 +20,7 @@ _VALIDATED = "consumed_validation_samples"
 _BF16_ROUNDING = 2**-6
 
 
-def _largest_norm_error(reference: Record, run: Record) -> float:
-    errors = [drift[NORM] for drift in step_drifts(reference, run).values()]
+def _largest(errors: Collection[float]) -> float:
     return math.inf if any(map(math.isnan, errors)) else max(errors, default=math.inf)
 
 
@@ -33,7 +32,8 @@ def _judged(reference: Record, run: Record, spread: Spread, differences: list[st
     if not (equal_anyway or spread.expects_equal_bits(run)):
         return Verdict("skipped", ["this trainer does not repeat its own bits; --deterministic-mode may help"])
     verdict = failed_if(differences, size=largest_difference(reference, run))
-    return replace(verdict, norm_error=_largest_norm_error(reference, run)) if differences else verdict
+    norm_errors = [drift[NORM] for drift in step_drifts(reference, run).values()]
+    return replace(verdict, norm_error=_largest(norm_errors)) if differences else verdict
 
 
 def _equal_but_for_rounding(reference: Record, run: Record, spread: Spread, after: int = 0) -> Verdict:
@@ -70,11 +70,14 @@ def resumes_exactly(uninterrupted: Record, resumed: Record, spread: Spread = NO_
 
 @rule("the loaded state equals the saved state bit for bit", needs=["states", "save", "load"])
 def loads_what_was_saved(saver: Record, resumed: Record) -> Verdict:
+    """If only values differ, the size of a failure is the relative error of all the masters, or of all of a moment."""
     loaded = resumed.state("load")
     if loaded is None:
         return failed_if(["the run loaded no checkpoint"])
-    differences = state_differences(saver.state("save", loaded.iteration), loaded)
-    return failed_if(at(moment(resumed, "load", loaded.iteration), differences))
+    saved, size = saver.state("save", loaded.iteration), None
+    if saved and saved.progress == loaded.progress and saved.tensors.keys() == loaded.tensors.keys():
+        size = _largest(state_drift(saved, loaded).values()) or None  # it is 0 if only the expert bias differs
+    return failed_if(at(moment(resumed, "load", loaded.iteration), state_differences(saved, loaded)), size=size)
 
 
 @rule("the first masters are the same in every precision", needs=["states"])

@@ -69,11 +69,14 @@ def _by_symptoms(check: Check, verdict: Verdict, suspects: Suspects, is_seen: Ca
     def showing(bug: Row) -> Iterator[Symptom]:
         for symptom in suspects[bug] if verdict.outcome == "failed" or bug.harm == "crash" else ():
             is_of_this_test = any(fnmatchcase(str(check), pattern) for pattern in symptom.tests.split())
-            is_shown = is_of_this_test and any(_is_shown(symptom, *problem) for problem in problems)
-            if is_shown and (not symptom.follows or is_seen(bug)):
+            if is_of_this_test and any(_is_shown(symptom, *problem) for problem in problems):
                 yield symptom
 
-    shown = {bug: symptoms for bug in suspects if (symptoms := list(showing(bug)))}
+    shown: Suspects = {}
+    for bug in suspects:
+        symptoms = list(showing(bug))
+        if symptoms and (any(not symptom.follows for symptom in symptoms) or is_seen(bug)):
+            shown[bug] = symptoms
 
     def explain_it(bugs: Sequence[Row]) -> bool:
         symptoms = [symptom for bug in bugs for symptom in shown[bug]]

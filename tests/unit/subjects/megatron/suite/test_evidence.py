@@ -7,7 +7,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from reftrain.checks.equality import loads_only_the_weights
+from reftrain.checks.equality import loads_only_the_weights, loads_what_was_saved
 from reftrain.checks.known_failures import KnownFailure
 from reftrain.checks.plan import Check, Judge
 from reftrain.checks.verdict import Verdict, failed_with
@@ -182,6 +182,51 @@ def test_a_small_error_in_the_loss_does_not_excuse_a_large_one_in_the_norm(norm,
     assert recognized(test, {test: Verdict("failed", ["x"], size=2e-4, norm_error=norm)}, "0.21.0", "delayed") == bugs
 
 
+@pytest.mark.parametrize(
+    ("weight", "error", "is_known"),
+    [
+        ("mlp.router.weight", 50, True),
+        ("mlp.router.weight", 500, False),
+        ("word_embeddings.weight (part 1)", 10, True),
+        ("word_embeddings.weight", 50, False),
+        ("q_layernorm.weight", 1, True),
+        ("q_layernorm.weight", 10, False),
+        ("linear_qkv.weight, rowwise", 1, False),
+    ],
+)
+def test_only_plain_weights_are_scrambled_and_only_small_ones_by_much(weight, error, is_known):
+    test, problem = "coherent-weights-quiet", f"rank 0, step 2: {weight} differs from what the masters give"
+    assert recognized(test, {test: failed_with({problem: error})}, "0.16.1") == ["scrambled-weights"] * is_known
+
+
+@pytest.mark.parametrize(
+    ("factor", "counters", "size", "is_known"),
+    [
+        (-0.1, {}, 1.1, True),
+        (10, {}, 9, False),
+        (1.004, {}, 0.004, False),  # rounded, and not moved
+        (math.nan, {}, math.inf, False),
+        (-0.1, {"optimizer_steps": 0}, None, False),
+    ],
+)
+def test_a_scrambled_checkpoint_has_only_moved_its_values(resumed, factor, counters, size, is_known):
+    saved = resumed.state("load")
+    loaded = replace(
+        saved,
+        progress=saved.progress | counters,
+        tensors=dict.fromkeys(saved.tensors, "other"),
+        sketches={name: [factor * value for value in sketch] for name, sketch in saved.sketches.items()},
+    )
+    saver, run = replace(resumed, states=[replace(saved, event="save")]), replace(resumed, states=[loaded], ranks=[])
+    verdict, check = loads_what_was_saved(saver, run), Check("Equivalent", "checkpoint", None, ("gpt",))
+    assert verdict.size == pytest.approx(size)
+    found = bugs_in(check, [(RESHARDABLE.split(), verdict)], "0.19.2")
+    assert [bug.name for bug in found] == ["scrambled-checkpoint"] * is_known
+
+
+RESHARDABLE = "--save x --dist-ckpt-optim-fully-reshardable --overlap-grad-reduce"
+GATHERING = f"{MOE} --fp8-recipe mxfp8 --fp8-param-gather"
+LOSS = {"the loss is 5.1, not 5": 0.02}
 LATENT = "--multi-latent-attention --tensor-model-parallel-size 2"
 COPIES = {"the copies of the gradient of layers.0.linear_kv_down_proj.weight differ": 0.92}
 EXPERTS = {"the gradient of layers.0.mlp.experts.linear_fc1.weight differs": 2.0}
@@ -197,6 +242,17 @@ POP = "IndexError: pop from empty list (megatron/core/pipeline_parallel/schedule
         ("0.21.0", LATENT, COPIES, 0.5, []),
         ("0.21.0", LATENT, COPIES | {"the gradient of output_layer.weight differs": 2.0}, 0.02, []),
         ("0.21.0", LATENT, {"the gradient of output_layer.weight differs": 0.1}, 0.02, []),
+        ("0.21.0", LATENT, COPIES | {"the gradient of embedding.weight differs": 0.3}, 0.02, ["latent-tp"]),
+        ("0.21.0", LATENT, COPIES | {"the gradient of decoder.layers.0.mlp.weight differs": 0.5}, 0.02, []),
+        ("0.21.0", LATENT, COPIES | {"the gradient of output_layer.weight differs": 0.1}, 0.02, []),
+        ("0.21.0", LATENT, COPIES | {"the updated weight decoder.layers.0.mlp.weight differs": 0.1}, 0.02, []),
+        ("0.21.0", LATENT, COPIES | LOSS, 0.02, []),
+        ("0.21.0", LATENT, {"the gradient of layers.0.input_layernorm.weight differs": 0.3}, 0, []),
+        ("0.16.1", LATENT, COPIES | {"the gradient norm is 2.7": 0.08}, 0.08, ["latent-norm", "latent-tp"]),
+        ("0.21.0", LATENT, COPIES | {"the gradient norm is 2.7": 0.08}, 0.08, []),
+        ("0.14.0", GATHERING, LOSS | {"the gradient of mlp.router.weight differs": 80}, 0.5, ["scrambled-weights"]),
+        ("0.14.0", GATHERING, LOSS | {"the gradient of output_layer.weight differs": 80}, 0.5, []),
+        ("0.14.0", GATHERING, LOSS | {"the updated weight output_layer.weight differs": 1}, 0.5, []),
         ("0.21.0", f"{LATENT} --sequence-parallel", COPIES, 0.02, []),
         ("0.19.0", "--num-experts 4 --expert-tensor-parallel-size 2", EXPERTS, 0, ["dense-experts"]),  # as dev
         ("0.19.2", "--num-experts 4 --expert-tensor-parallel-size 2", EXPERTS, 0, []),
