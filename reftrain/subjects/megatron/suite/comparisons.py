@@ -48,6 +48,10 @@ def _checks_of_checkpoints(models: Sequence[str]) -> list[Check]:
     return [Check("Equivalent", name, rule, (model,)) for model in models for name, rule in rules.items()]
 
 
+def _run_name(variant: Variant, role: str) -> str:
+    return f"{variant.model}-{role}" if variant.precision == "fp32" else f"{variant.model}-{variant.precision}-{role}"
+
+
 def _comparable_routing(job: Job, variant: Variant) -> list[str]:
     words = []
     if _UNCOMPARABLE_LOSSES & set(job.flags.words_of("moe-router-load-balancing-type")):
@@ -243,24 +247,22 @@ class MegatronComparisons(Comparisons):
         ]
         return self._save_and_load(check, Variant(model, tuple(saving), "fp32", tuple(shared)), tuple(loading))
 
-    def _save_and_load(self, check: Check, saved: Variant, loading: tuple[Setting, ...]) -> Verdict:
-        prefix = saved.model if saved.precision == "fp32" else f"{saved.model}-{saved.precision}"
-        checkpoints = str(self.runs.root / f"{prefix}-saver/checkpoints")
-
+    def _save_and_load(self, check: Check, in_fp32: Variant, loading: tuple[Setting, ...]) -> Verdict:
         def run(name: str, variant: Variant, last_step: int, *flags: str) -> Record:
             job = self.job_of(variant).with_flags(flags)
-            return self.runs.once(f"{prefix}-{name}", lambda record: self._run(job, record, last_step))
+            return self.runs.once(_run_name(variant, name), lambda record: self._run(job, record, last_step))
 
-        try:
-            saver = run("saver", saved, 3, "--save", checkpoints, "--save-interval", "2")
-        except RunError as error:
-            if saved.precision == "fp32":  # some kernels have no fp32 form, which may show only in a step
-                try:
-                    return self._save_and_load(check, replace(saved, precision="bf16"), loading)
-                except RunError:
-                    if isinstance(error.__cause__, InputError) or self.runs.path(f"{prefix}-bf16-saver").exists():
-                        raise
-            raise
+        errors = []
+        # Some kernels have no fp32 form, which may show only in a step.
+        for saved in (in_fp32, replace(in_fp32, precision="bf16")):
+            checkpoints = str(self.runs.root / _run_name(saved, "saver") / "checkpoints")
+            try:
+                saver = run("saver", saved, 3, "--save", checkpoints, "--save-interval", "2")
+                break
+            except RunError as error:
+                errors.append(error)
+        else:
+            raise errors[1] if isinstance(errors[0].__cause__, InputError) else errors[0]
         if check.name == "resume":
             try:
                 resumed = run("resumed", saved, 3, "--load", checkpoints)
