@@ -13,12 +13,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from functools import partial
 from pathlib import Path
 
 from packaging.version import Version
 
-from reftrain.errors import InputError, RunError
+from reftrain.errors import InputError, RunError, say
 from reftrain.runner.settings import Settings
 from reftrain.subjects.megatron.fit.job import read_job
 from reftrain.subjects.megatron.fit.runs import Tracing
@@ -33,6 +32,7 @@ from reftrain.subjects.megatron.releases.sources import (
     python_path,
     transformer_engine_source,
 )
+from reftrain.subjects.megatron.suite.scenario import EMULATED_GPUS
 from reftrain.subjects.megatron.suite.subject import Megatron
 from reftrain.subjects.scenarios import MEGATRON
 
@@ -42,7 +42,6 @@ _LOADS = {
     "mxfp8": "--ckpt-fully-parallel-load",
     "blockwise": "--hidden-size 128 --moe-ffn-hidden-size 128",
 }
-_say = partial(print, file=sys.stderr, flush=True)
 
 
 def _dump_of(subject: Megatron) -> Arguments:
@@ -108,12 +107,11 @@ def _traced_loads(megatron: Source, engine: Source) -> tuple[list[str], list[str
     stops, left_out = [], []
     launch = read_launch(MEGATRON, {})
     for recipe, flags in _LOADS.items():
-        _say(f"tracing a load in {recipe}")
+        say(f"tracing a load in {recipe}")
         job = read_job(replace(launch, folder=None), ["--fp8-recipe", recipe, *flags.split()], megatron)
         saver = job.trace("save", 0, gathers=True)
         load = replace(job.trace("load", 0, gathers=True, saver=saver, until="load"), load_fix=True)
-        gpu = "gb200" if recipe == "mxfp8" else "h100"
-        with Tracing(python_path(megatron, engine, _say), gpu, job.environment) as tracing:
+        with Tracing(python_path(megatron, engine, say), EMULATED_GPUS[recipe], job.environment) as tracing:
             outcome = tracing.run([saver, load], lambda done, running: None)[-1]
         left_out += outcome.left_out
         if outcome.failure or outcome.unrecognized:
@@ -124,14 +122,14 @@ def _traced_loads(megatron: Source, engine: Source) -> tuple[list[str], list[str
 
 def trial(settings: Settings, folder: Path, checks: str) -> dict[str, list[str]]:
     """What to add, by where it goes."""
-    megatron = megatron_source(settings.megatron or "", _say)
+    megatron = megatron_source(settings.megatron or "", say)
     pin = pinned(megatron, "transformer-engine")
     if known.newer_than_known(megatron.version, None):
         settings = replace(settings, transformer_engine=settings.transformer_engine or pin)
     subject = Megatron(folder / "tried", "cpu", settings)
-    engine = transformer_engine_source(settings.transformer_engine, megatron, _say)
+    engine = transformer_engine_source(settings.transformer_engine, megatron, say)
     print(f"{megatron} with {engine}. It pins {f'Transformer Engine {pin}' if pin else 'none'}.", flush=True)
-    _say("running the checks")
+    say("running the checks")
     failures = list(_unknown_failures(subject, checks))
     dump = nearest_dump = _dump_of(subject)
     nearest = known.release_of(megatron.version)

@@ -195,6 +195,9 @@ class MegatronAdapter:
         self._store.set(f"{self._exchanges}.{self.rank}", pickle.dumps(value))
         return [pickle.loads(self._store.get(f"{self._exchanges}.{rank}")) for rank in range(self.ranks)]
 
+    def absent_on_any_rank(self) -> dict[Part, str]:
+        return {part: reason for own in self.exchange(self.absent) for part, reason in own.items()}
+
     def progress(self) -> dict[str, int]:
         progress = {"iteration": self.iteration}
         with self.reading("the optimizer's counters", "states"):

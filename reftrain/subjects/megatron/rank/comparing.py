@@ -240,9 +240,7 @@ class Comparing(Listener):
 
     def _end_if_done(self) -> None:
         if self._adapter.iteration == self._last_step:
-            absent = {
-                part: reason for own in self._adapter.exchange(self._adapter.absent) for part, reason in own.items()
-            }
+            absent = self._adapter.absent_on_any_rank()
             if self._adapter.rank == 0:
                 record = Record({}, {}, 0, "", self._steps, [], self._states, [], subject="megatron", absent=absent)
                 write_record(record, self.folder / "record.json")

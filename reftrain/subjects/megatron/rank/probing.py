@@ -181,7 +181,7 @@ class Probing(Listener):
             environment["transformer_engine"] = metadata.version("transformer_engine")
         largest = max((named.tensor.numel() for named in adapter.parameters.values()), default=0)
         record = probe.record(self._running_arguments(), environment, 4 * largest, self._weights)
-        absent = {part: reason for own in adapter.exchange(adapter.absent) for part, reason in own.items()}
+        absent = adapter.absent_on_any_rank()
         if adapter.rank == 0:
             write_record(replace(record, subject="megatron", absent=absent), self.folder / PROBED)
         self._meters.close()
