@@ -36,7 +36,9 @@ def test_stock_fails_only_what_is_known_and_every_report_says_emulated(run_pytes
         assert "emulated" in (tmp_path / "out" / name).read_text(), name
     report = json.loads((tmp_path / "out/report.json").read_text())
     bugs = "latent-tp recomputed-bias load-copies bucket-save requantized-load padded-scales"
-    assert [cause["bug"]["name"] for cause in report["causes"]] == bugs.split()
+    causes = [cause["bug"]["name"] for cause in report["causes"]]
+    assert [name for name in causes if name != "checkpoint-cycle"] == bugs.split()
+    assert ("checkpoint-cycle" in causes) == (torch.__version__ < "2.11")
     # With pytest's own header and last line, a default run then prints at most 60 lines besides its progress.
     assert len(re.search(r"(?s)= reftrain =.*Reports and records", output)[0].splitlines()) <= 50
     findings = report["findings"]

@@ -83,6 +83,37 @@ def test_a_loads_copies_are_known_whatever_lies_below_the_other_runs_save(resume
     assert [bug.name for bug in subject.recognize(check, subject.judge(check))] == ["load-copies"]
 
 
+@pytest.mark.parametrize(
+    ("torch", "step", "more", "excused"),
+    [
+        ("2.8.0+cu128", 4, 0, True),
+        ("2.10.0a0+b4e4ee81d3", 4, 0, True),
+        ("2.11.0", 4, 0, False),
+        ("2.8.0", 5, 0, False),
+        ("2.8.0", 4, 1000, False),
+    ],
+)
+def test_a_loads_moments_may_last_into_one_step_and_only_on_an_older_torch(resumed, torch, step, more, excused):
+    def keeping_copies(phase):
+        if str(phase) != f"step {step}":
+            return phase
+        moments = phase.owners["moments"]
+        alive = [Allocation("optimizer/distrib_optimizer.py:1", 1, 2 * moments + more)]
+        return replace(phase, peak_bytes=highest + moments + more, alive_at_peak=alive)
+
+    def with_phases(change):
+        ranks = [replace(rank, phases=[*map(change, rank.phases)]) for rank in resumed.ranks]
+        return replace(resumed, ranks=ranks, environment=resumed.environment | {"torch": torch})
+
+    highest = max(rank.peak_bytes for rank in resumed.ranks)
+    scratch = with_phases(lambda phase: replace(phase, peak_bytes=highest, alive_at_peak=[]))
+    subject = Recorded({"scratch-on": scratch, "resume-on": with_phases(keeping_copies)}, "stock")
+    check = CHECKS["memory-resume-cost-resume-on"]
+    verdict = subject.judge(check)
+    assert verdict.outcome == "failed"
+    assert [bug.name for bug in subject.recognize(check, verdict)] == ["checkpoint-cycle"] * excused
+
+
 def test_with_the_load_fix_a_loads_copies_are_news(resumed):
     fixed = replace(resumed, labels=resumed.labels | {"load_fix": "True"})
     subject = Recorded({"resume-on": fixed, "scratch-on": fixed}, "stock")
