@@ -81,6 +81,7 @@ def facts_of(flags: Flags, version: str, gathered: str | None, torch: str | None
         "overlap": flags.has("overlap-param-gather"),
         "overlapped reductions": flags.has("overlap-grad-reduce"),
         "aligned reductions": flags.has("overlap-grad-reduce") and not flags.has("no-align-grad-reduce"),
+        "a deferred embedding gradient": flags.has("defer-embedding-wgrad-compute"),
         "a save": flags.has("save"),
         "a reshardable save": flags.has("save") and flags.has("dist-ckpt-optim-fully-reshardable"),
         "a load": flags.has("load") or flags.has("pretrained-checkpoint"),

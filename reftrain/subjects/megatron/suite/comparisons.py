@@ -65,10 +65,9 @@ def _comparable_routing(job: Job, variant: Variant) -> list[str]:
 
 
 def _fewest_ranks(job: Job, variant: Variant) -> int:
-    dense = job.size("tensor-model") * job.size("context") * job.stages
-    of_experts = job.size("expert-model") * job.size("expert-tensor") * job.stages
-    of_experts *= job.flags.value("num-distributed-optimizer-instances")
-    return math.lcm(dense * math.lcm(*(setting.replicas for setting in variant.settings)), of_experts)
+    replicas = math.lcm(*(setting.replicas for setting in variant.settings))
+    instances = job.flags.value("num-distributed-optimizer-instances")
+    return math.lcm(job.flags.dense_ranks * replicas, job.flags.expert_ranks * instances)
 
 
 class MegatronComparisons(Comparisons):

@@ -86,6 +86,10 @@ def settings_of_script(flags: Flags, replicas: int, *, emulated: bool) -> Iterat
         words += without(*(name for name in UNFUSED if not flags.has(name))) if kind == "fusions" else []
         words += _staged_pattern(flags) if kind == "pp" else []
         rounds_otherwise |= kind == "pp" and _embeds_twice(flags)
+        if kind == "pp" and flags.has("defer-embedding-wgrad-compute"):
+            # Megatron defers only with this fusion, which adds the gradient in fp32.
+            words += without("no-gradient-accumulation-fusion")
+            rounds_otherwise = True
         is_one = len(words) == 2 and words[0].endswith("parallel-size") and words[1] == "1"
         # The experts' size defaults to the model's, so there a 1 can matter.
         is_default = is_one and (kind != "etp" or flags.parallel_size("tensor-model") == 1)

@@ -104,6 +104,9 @@ def test_a_stage_gets_only_the_microbatches_that_fill_it():
     assert [each.settings.rank for each in traces] == [0, 2, 4, 6]
 
 
+DEFERRED = "--pipeline-model-parallel-size 2 --defer-embedding-wgrad-compute"
+
+
 @pytest.mark.parametrize(
     ("version", "flags", "bugs"),
     [
@@ -140,6 +143,9 @@ def test_a_stage_gets_only_the_microbatches_that_fill_it():
             "--num-distributed-optimizer-instances 2 --pipeline-model-parallel-size 2 --no-align-grad-reduce",
             "",
         ),
+        ("0.21.0", DEFERRED, "deferred-reduction"),
+        ("0.21.0", f"{DEFERRED} --without overlap-grad-reduce --without overlap-param-gather", ""),
+        ("0.21.0", f"{DEFERRED} --mtp-num-layers 1", "deferred-reduction deferred-mtp"),
         ("0.19.2", "--dist-ckpt-optim-fully-reshardable --save x", "scrambled-checkpoint"),
         ("0.20.1", "--mtp-num-layers 1 --context-parallel-size 2", "mtp-context"),
         (

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from reftrain.checks.variants import variant_of
 from reftrain.checks.verdict import Verdict
 from reftrain.errors import CheckError, InputError
 from reftrain.record.model import Record, State, sketch_error
@@ -49,6 +50,17 @@ def test_a_schedule_in_samples_gives_way_to_two_steps(tmp_path):
     comparisons = comparisons_of(tmp_path / "job.sh")
     words = comparisons.job_of(comparisons.variants("script")[0]).words
     assert ("--train-iters" in words, [word for word in words if word.endswith("-samples")]) == (True, [])
+
+
+def test_a_pipeline_that_defers_keeps_the_fusion_without_which_megatron_refuses_it(tmp_path):
+    deferring = LARGE.replace("parallel-size 1", "parallel-size 2 --defer-embedding-wgrad-compute")
+    (tmp_path / "job.sh").write_text(deferring.replace("\n", " "))
+    comparisons = comparisons_of(tmp_path / "job.sh")
+    (pipeline,) = (setting for setting in comparisons.models["script"] if setting.name == "pp")
+    alone = variant_of("script", [pipeline])
+    flags = comparisons.job_of(alone).flags
+    assert flags.has("defer-embedding-wgrad-compute")
+    assert (flags.has("no-gradient-accumulation-fusion"), alone.precision) == (False, "fp32")
 
 
 def test_a_script_is_tried_whole_against_its_own_plainest_form_and_small_on_real_gpus_too(tmp_path):

@@ -261,6 +261,9 @@ LOSS = {"the loss is 5.1, not 5": 0.02}
 LATENT = "--multi-latent-attention --tensor-model-parallel-size 2"
 COPIES = {"the copies of the gradient of layers.0.linear_kv_down_proj.weight differ": 0.92}
 EXPERTS = {"the gradient of layers.0.mlp.experts.linear_fc1.weight differs": 2.0}
+DEFERRED = "--pipeline-model-parallel-size 2 --defer-embedding-wgrad-compute"
+UNTIED = "--untie-embeddings-and-output-weights"
+OUTPUT = {"the gradient of output_layer.weight differs": 1.0}
 RECOMPUTED = "--recompute-modules mlp"
 POP = "IndexError: pop from empty list (megatron/core/pipeline_parallel/schedules.py:9)"
 
@@ -287,6 +290,10 @@ POP = "IndexError: pop from empty list (megatron/core/pipeline_parallel/schedule
         ("0.21.0", f"{LATENT} --sequence-parallel", COPIES, 0.02, []),
         ("0.19.0", "--num-experts 4 --expert-tensor-parallel-size 2", EXPERTS, 0, ["dense-experts"]),  # as dev
         ("0.19.2", "--num-experts 4 --expert-tensor-parallel-size 2", EXPERTS, 0, []),
+        ("0.21.0", f"{DEFERRED} --overlap-grad-reduce", OUTPUT, 1e-3, ["deferred-reduction"]),
+        ("0.21.0", f"{DEFERRED} --mtp-num-layers 1 {UNTIED}", OUTPUT, 1e-3, ["deferred-mtp"]),
+        ("0.21.0", f"{DEFERRED} --mtp-num-layers 1 {UNTIED}", OUTPUT | EXPERTS, 1e-3, []),
+        ("0.21.0", DEFERRED, OUTPUT, 1e-3, []),
         ("0.21.0", RECOMPUTED, {POP: None}, None, ["recomputed-bias"]),
         ("0.21.0", RECOMPUTED, {"KeyError: 1 (megatron/core/pipeline_parallel/schedules.py:9)": None}, None, []),
     ],
