@@ -23,7 +23,7 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Each is [sequences, heads, length, features]. `k` and `v` have one head for each KV group."""
     if not (q.is_cpu and _CPU_ATTENTION_NEEDS_ALL_HEADS):
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-    # With each group as a sequence of its own, views give every head its key and value, and no copies are kept.
+    # With each group as a sequence of its own, views give every head its key and value, so each is kept once.
     groups = k.shape[1]
     q_by_group = q.unflatten(1, (groups, -1)).flatten(0, 1)
     k, v = (part.flatten(0, 1).unsqueeze(1).expand_as(q_by_group) for part in (k, v))
