@@ -54,7 +54,7 @@ class TracedJob(Job):
         return environment | super().environment
 
     def known_bugs(self, version: str) -> list[str]:
-        return warnings_for(self.given, version, gathered=self.recipe if self.gathers else None)
+        return warnings_for(self.given, version, gathered=self.recipe if self.gathers else None, ranks=self.ranks)
 
     @property
     def is_from_a_log(self) -> bool:

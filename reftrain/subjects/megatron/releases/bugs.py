@@ -21,6 +21,7 @@ class Symptom:
     tests: str
     shows: str = ""
     bound: float | None = None
+    unit: str = ""
     elsewhere: float = 0.0
     norm_bound: float = 3e-5
     follows: bool = False
@@ -66,7 +67,9 @@ def reads_as_a_known_crash(cause: str) -> bool:
     return any(re.search(symptom.shows, cause) for bug in crashes for symptom in bug.symptoms)
 
 
-def facts_of(flags: Flags, version: str, gathered: str | None, torch: str | None = None) -> dict[str, bool]:
+def facts_of(
+    flags: Flags, version: str, gathered: str | None, *, ranks: int | None = None, torch: str | None = None
+) -> dict[str, bool]:
     """Whatever a bug's conditions can name. `gathered` is the recipe, if the job gathers. `torch` is its version."""
     size, has_experts = flags.parallel_size, flags.has("num-experts")
     recipe = flags.value("fp8-recipe") if flags.has("fp8-format") else None
@@ -89,6 +92,7 @@ def facts_of(flags: Flags, version: str, gathered: str | None, torch: str | None
         "masters from the checkpoint": flags.has("load-main-params-from-ckpt"),
         "an evaluation": "eval-iters" in flags.doubts() or flags.get("eval-iters") != 0,
         "a check of hashes": flags.has("check-weight-hash-across-dp-replicas-interval"),
+        "replicas": ranks != size("tensor-model") * size("pipeline-model"),  # over DP or CP; most jobs have them
         "TP": size("tensor-model") > 1,
         "SP": flags.has("sequence-parallel"),
         "PP": size("pipeline-model") > 1,
@@ -122,10 +126,10 @@ def are_met(conditions: str, facts: dict[str, bool]) -> bool:
     return all(any(facts[fact.removeprefix("no ")] != fact.startswith("no ") for fact in clause) for clause in clauses)
 
 
-def warnings_for(flags: Flags, version: str, *, gathered: str | None) -> list[str]:
+def warnings_for(flags: Flags, version: str, *, gathered: str | None, ranks: int) -> list[str]:
     """Of the bugs that give wrong values or crash. `gathered` is the recipe, if the job gathers."""
     major, minor = series(version)
-    facts = facts_of(flags, version, gathered)
+    facts = facts_of(flags, version, gathered, ranks=ranks)
     return [
         f"In stock Megatron {major}.{minor}, with {bug.needs}: {bug.effect} (bug {bug.name} in docs/verdicts.md)."
         for bug in table().values()

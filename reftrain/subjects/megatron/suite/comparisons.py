@@ -220,7 +220,7 @@ class MegatronComparisons(Comparisons):
             return []
         if check.name == "gradients":
             red = (found for found in self.findings_on(check).items() if found[1].outcome in ("failed", "no verdict"))
-            return [(self.job_of(variant).words, failure) for variant, failure in red]
+            return [(self.job_of(variant).flags.words(), failure) for variant, failure in red]
         _, *savers = shlex.split((self.runs.root / f"{check.cases[0]}-saver/command").read_text())
         return [([*savers, "--load", "DIR"], verdict)]
 

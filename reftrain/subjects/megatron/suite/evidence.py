@@ -33,7 +33,7 @@ def _suspects(jobs: Iterable[Sequence[str]], version: str, torch: str | None = N
     facts = []
     for flags in (Flags([], words) for words in jobs):
         gathered = flags.value("fp8-recipe") if flags.has("fp8-param-gather") else None
-        facts.append(facts_of(flags, version, gathered, torch))
+        facts.append(facts_of(flags, version, gathered, ranks=flags.get("ranks"), torch=torch))
 
     def are_met_by_a_job(conditions: str) -> bool:
         return any(are_met(conditions, of_a_job) for of_a_job in facts)
@@ -114,7 +114,14 @@ def _sizes(run: Record, rank: Rank) -> dict[str, int]:
         "padded scales": elements.get("quantized", 0) // 4,
         "weights and state": 2 * sum(elements.values()) + masters + moments,
         "two fp32 copies": 8 * sum(elements.values()),
+        "whole fp32 state": 12 * sum(elements.values()),
     }
+
+
+def _in_bytes(symptom: Symptom, run: Record) -> Symptom:
+    if not (symptom.bound and symptom.unit):
+        return symptom
+    return replace(symptom, bound=symptom.bound * max(_sizes(run, rank)[symptom.unit] for rank in run.ranks))
 
 
 def _peak_without(bugs: Sequence[Row], run: Record, rank: Rank, index: int) -> Phase:
@@ -194,19 +201,19 @@ class Recognizer:
         if check.kind != "Memory" or verdict.outcome != "failed":  # a run that broke has no record
             return _by_symptoms(check, verdict, self._suspects(check), is_seen)
         run = self._judge.record_of(check.cases[-1])
+        if not run.has("memory"):
+            is_of_a_load = run.resumed and not has_load_fix(run) and check.name in ("gather-cost", "resume-cost")
+            return [table()[_LOAD_COPIES]] if is_of_a_load and _peaks_as_its_load_should(run) else []
         suspects = self._suspects(check, run.environment.get("torch"))
-        return self._by_bytes(check, run, suspects) or _by_symptoms(check, verdict, suspects, is_seen)
+        suspects = {bug: [_in_bytes(symptom, run) for symptom in symptoms] for bug, symptoms in suspects.items()}
+        return self._by_bytes(check, suspects) or _by_symptoms(check, verdict, suspects, is_seen)
 
     def _is_seen(self, check: Check, bug: Row) -> bool:
         cases = self._cases_behind(check)
         direct = (one for one in self._checks if one.kind in ("Coherent", "Clean") and one.cases[0] in cases)
         return any(bug in self(one, self._judge(one)) for one in direct)
 
-    def _by_bytes(self, check: Check, run: Record, suspects: Suspects) -> list[Bug]:
-        if not run.has("memory"):
-            is_of_a_load = run.resumed and not has_load_fix(run) and check.name in ("gather-cost", "resume-cost")
-            return [table()[_LOAD_COPIES]] if is_of_a_load and _peaks_as_its_load_should(run) else []
-
+    def _by_bytes(self, check: Check, suspects: Suspects) -> list[Bug]:
         def passes_without(bugs: Sequence[Row]) -> bool:
             """Where two runs share a save's copies, taking those away too can bare a difference that was no failure."""
             in_loads = [replace(bug, holds=tuple(one for one in bug.holds if one.phase != "save")) for bug in bugs]

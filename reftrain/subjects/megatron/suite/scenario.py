@@ -229,7 +229,6 @@ def _flag_with_a_checkpoint(flags: Flags) -> str | None:
 def _shardings(job: Job) -> dict[str, int]:
     """Fewer ranks may leave only one of each."""
     has_experts = job.flags.has("num-experts")
-    holders_of_experts = job.size("expert-model") * job.size("expert-tensor") * job.stages
     return {
         "data parallelism": job.replicas,
         "tensor parallelism": job.size("tensor-model"),
@@ -237,7 +236,7 @@ def _shardings(job: Job) -> dict[str, int]:
         "context parallelism": job.size("context"),
         "expert parallelism": job.size("expert-model"),
         "tensor parallelism of the experts": job.size("expert-tensor") if has_experts else 0,
-        "replicas of the experts": job.ranks // holders_of_experts if has_experts else 0,
+        "replicas of the experts": job.ranks // job.flags.expert_ranks if has_experts else 0,
         "several optimizer instances": job.flags.value("num-distributed-optimizer-instances"),
     }
 

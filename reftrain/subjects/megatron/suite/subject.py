@@ -137,19 +137,24 @@ class Megatron(Subject):
         )
         self.excuses_upstream_bugs = settings.known_failures == STOCK
         self._entry = self.job.entry
-        varied = [*UNFUSED, *(self.cases["tp-on"].more_flags if parallel else ())]
+        varied = [*self._unfused, *(self.cases["tp-on"].more_flags if parallel else ())]
         gather = "off" if self.job.why_no_gather else self.job.gather
         self._broken_start = BrokenStart(root, self.make, self.job.flags, gather, varied)
         _ = self.scenario.job_of(self.cases["repeat"]).words  # refuses a value that only running the script could give
 
+    @property
+    def _unfused(self) -> Sequence[str]:
+        """Megatron can defer the embedding's gradient only with the fusion."""
+        return () if self.job.flags.has("defer-embedding-wgrad-compute") else UNFUSED
+
     def _saver_flags(self) -> list[str]:
         release = release_of(self.source.version)
-        return [*UNFUSED, *release.portable_checkpoints, *(() if self._why_no_async_save else ASYNCHRONOUS)]
+        return [*self._unfused, *release.portable_checkpoints, *(() if self._why_no_async_save else ASYNCHRONOUS)]
 
     @cached_property
     def _scope(self) -> Scope:
         untested = [*self.scenario.untested(self.cases.values()), *self._not_varied()]
-        on_saves = [f"{self._why_no_async_save}, so no case does."] if self._why_no_async_save else []
+        on_saves = [f"{self._why_no_async_save}, so every case saves synchronously."] if self._why_no_async_save else []
         return Scope([*self.scenario.notices, *on_saves], self.scenario.changes, untested)
 
     def _not_varied(self) -> Iterator[str]:
@@ -216,7 +221,7 @@ class Megatron(Subject):
 
         def job_of(case: str) -> tuple[list[str], str]:
             """From the scenario, since a run that crashed has no record."""
-            return self.scenario.job_of(self.cases[case]).words, version
+            return self.scenario.job_of(self.cases[case]).flags.words(), version
 
         return Recognizer(self._judge, self.checks, job_of)(check, verdict)
 

@@ -34,6 +34,14 @@ def test_an_offloaded_optimizer_fine_tunes_from_masters_on_the_host(tmp_path):
     assert_pass(subject, "resume-weights-resume-off-finetune", "coherent-weights-resume-off-finetune")
 
 
+def test_a_deferred_embedding_gradient_keeps_its_fusion_and_its_bug_is_known_in_every_check(tmp_path):
+    subject = subject_for(tmp_path, launch=DATA / "cases/deferred-wgrad.sh")
+    checks = {str(check): check for check in subject.all_checks}
+    for name in ("clean-buffers-saver-on", "pair-bits-saver-on", "equivalent-gradients-script-dp"):
+        bugs = subject.recognize(checks[name], subject.judge(checks[name]))
+        assert [bug.name for bug in bugs] == ["deferred-reduction"], name
+
+
 def test_equivalent_runs_a_job_that_is_only_flags(tmp_path):
     subject = subject_for(tmp_path, "--optimizer-cpu-offload --use-precision-aware-optimizer")
     assert_pass(subject, "equivalent-gradients-script-precision-aware")

@@ -114,6 +114,35 @@ def test_a_loads_moments_may_last_into_one_step_and_only_on_an_older_torch(resum
     assert [bug.name for bug in subject.recognize(check, verdict)] == ["checkpoint-cycle"] * excused
 
 
+@pytest.mark.parametrize(
+    ("torch", "flag", "bytes_an_element", "excused"),
+    [
+        ("2.8.0", "--dist-ckpt-optim-fully-reshardable", 12, True),
+        ("2.8.0", "--dist-ckpt-optim-fully-reshardable", 24, False),
+        ("2.8.0", "", 12, False),
+        ("2.11.0", "--dist-ckpt-optim-fully-reshardable", 12, False),
+    ],
+)
+def test_an_older_torch_may_keep_one_reshardable_state_on_the_host(resumed, torch, flag, bytes_an_element, excused):
+    elements = 50_000_000
+
+    def keeping(rank):
+        kept = [0, bytes_an_element * elements]
+        phases = [replace(seen, host_bytes=seen.host_bytes and kept) for seen in rank.audit.phases]
+        return replace(rank, audit=replace(rank.audit, phases=phases, elements={"plain": elements}))
+
+    run = replace(
+        resumed,
+        ranks=[*map(keeping, resumed.ranks)],
+        environment=resumed.environment | {"torch": torch},
+        labels=resumed.labels | {"flags": f"{resumed.labels['flags']} --save x {flag}"},
+    )
+    subject, check = Recorded({"resume-on": run, "scratch-on": run}, "stock"), CHECKS["memory-host-resume-on"]
+    verdict = subject.judge(check)
+    assert verdict.outcome == "failed"
+    assert [bug.name for bug in subject.recognize(check, verdict)] == ["checkpoint-cycle"] * excused
+
+
 def test_with_the_load_fix_a_loads_copies_are_news(resumed):
     fixed = replace(resumed, labels=resumed.labels | {"load_fix": "True"})
     subject = Recorded({"resume-on": fixed, "scratch-on": fixed}, "stock")
@@ -240,7 +269,7 @@ def test_only_plain_weights_are_scrambled_and_only_small_ones_by_much(weight, er
         (-0.1, {"optimizer_steps": 0}, None, False),
     ],
 )
-def test_a_scrambled_checkpoint_has_only_moved_its_values(resumed, factor, counters, size, is_known):
+def test_a_scrambled_checkpoint_is_off_by_no_more_than_moved_values_could_be(resumed, factor, counters, size, is_known):
     saved = resumed.state("load")
     loaded = replace(
         saved,
@@ -264,6 +293,8 @@ EXPERTS = {"the gradient of layers.0.mlp.experts.linear_fc1.weight differs": 2.0
 DEFERRED = "--pipeline-model-parallel-size 2 --defer-embedding-wgrad-compute"
 UNTIED = "--untie-embeddings-and-output-weights"
 OUTPUT = {"the gradient of output_layer.weight differs": 1.0}
+UNREDUCED = {"the gradient of output_layer.weight differs": 0.6}
+EMBEDDING = {"the gradient of embedding.word_embeddings.weight differs": 0.6}
 RECOMPUTED = "--recompute-modules mlp"
 POP = "IndexError: pop from empty list (megatron/core/pipeline_parallel/schedules.py:9)"
 
@@ -290,7 +321,12 @@ POP = "IndexError: pop from empty list (megatron/core/pipeline_parallel/schedule
         ("0.21.0", f"{LATENT} --sequence-parallel", COPIES, 0.02, []),
         ("0.19.0", "--num-experts 4 --expert-tensor-parallel-size 2", EXPERTS, 0, ["dense-experts"]),  # as dev
         ("0.19.2", "--num-experts 4 --expert-tensor-parallel-size 2", EXPERTS, 0, []),
-        ("0.21.0", f"{DEFERRED} --overlap-grad-reduce", OUTPUT, 1e-3, ["deferred-reduction"]),
+        ("0.21.0", f"{DEFERRED} --overlap-grad-reduce", UNREDUCED, 1e-3, ["deferred-reduction"]),
+        ("0.21.0", f"{DEFERRED} --overlap-grad-reduce", OUTPUT, 1e-3, []),
+        ("0.21.0", f"{DEFERRED} --overlap-grad-reduce", UNREDUCED | LOSS, 1e-3, []),
+        ("0.21.0", f"{DEFERRED} --overlap-grad-reduce --ranks 2", UNREDUCED, 1e-3, []),
+        ("0.21.0", f"{DEFERRED} --overlap-grad-reduce", EMBEDDING, 1e-3, ["deferred-reduction"]),
+        ("0.21.0", f"{DEFERRED} --overlap-grad-reduce {UNTIED}", EMBEDDING, 1e-3, []),
         ("0.21.0", f"{DEFERRED} --mtp-num-layers 1 {UNTIED}", OUTPUT, 1e-3, ["deferred-mtp"]),
         ("0.21.0", f"{DEFERRED} --mtp-num-layers 1 {UNTIED}", OUTPUT | EXPERTS, 1e-3, []),
         ("0.21.0", DEFERRED, OUTPUT, 1e-3, []),
