@@ -3,6 +3,8 @@
 A module that adopts them says, through its `subject` fixture, who takes them.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
@@ -53,6 +55,15 @@ def _hand_in(verdict: Verdict, draft: FindingDraft, excuse: KnownFailure | None 
     assert_passed(verdict)
 
 
+@contextmanager
+def _naming_known_crashes(subject: Subject, check: Check, draft: FindingDraft) -> Iterator[None]:
+    try:
+        yield
+    except RunError as error:
+        draft.note(upstream=[bug.name for bug in subject.recognize(check, Verdict("no verdict", [str(error)]))])
+        raise
+
+
 def test_check(subject: Subject, other: Subject | None, check: Check, draft: FindingDraft) -> None:
     draft.scope = subject.scope_of(check)
     impossible = subject.why_impossible(check)
@@ -63,14 +74,11 @@ def test_check(subject: Subject, other: Subject | None, check: Check, draft: Fin
         assert other
         _hand_in(subject.comparisons.against(other.comparisons, check.cases[0]), draft)
         return
-    try:
+    with _naming_known_crashes(subject, check, draft):
         for case in filter(subject.cases.__contains__, check.cases):
             subject[case]
             draft.show(case, subject.runs.path(case))
         verdict, known = subject.judge(check), subject.known_failure(check)
-    except RunError as error:
-        draft.note(upstream=[bug.name for bug in subject.recognize(check, Verdict("no verdict", [str(error)]))])
-        raise
     upstream = [bug.name for bug in subject.bugs_behind(check, verdict)]
     excuse = subject.excuse(check, verdict)
     if other and not excuse:
@@ -93,7 +101,9 @@ def test_baseline(
     draft.note(claim=CLAIM)
     if subject.tier == "gb200" and settings.rehearsal:
         pytest.skip("a rehearsal has no baselines")
-    record = subject[case]
+    of_this_case = next(check for check in subject.checks if check.cases[-1] == case)
+    with _naming_known_crashes(subject, of_this_case, draft):
+        record = subject[case]
     draft.show(case, subject.runs.path(case))
     if other:
         verdict = needs_no_more_memory(replace(other[case], name=other.title), record)

@@ -55,7 +55,7 @@ def test_stock_fails_only_what_is_known_and_every_report_says_emulated(run_pytes
         rests = {str(phase): phase.resting_bytes for phase in records["saver-on"].ranks[0].phases}
         assert rests["step 4"] > rests["step 5"]
     else:
-        assert re.search(r"(?s)needs torch 2\.9 or later, so no case does\..*Not tested: .*--async-save", output)
+        assert re.search(r"(?s)needs torch 2\.9 .* saves synchronously\..*Not tested: .*--async-save", output)
 
     stored = ["--records", str(tmp_path / "out"), "--baselines", str(tmp_path / "baselines")]
     assert main(["baselines", "update", *stored]) == 1, "its failures must be known ones"
@@ -93,3 +93,14 @@ def test_nvfp4_has_no_verdict(run_pytest, tmp_path):
     status, output = run_pytest(*SUITE, *options)
     assert (status, "no verdict: the job's recipe is nvfp4" in output) == (3, True), output
     assert "recipe is nvfp4" in (tmp_path / "out/summary.md").read_text()
+
+
+def test_a_known_crash_is_one_cause_for_a_check_and_for_a_baseline(run_pytest, tmp_path):
+    script = (DATA / "cases/deferred-wgrad.sh").read_text().replace("--untie-embeddings-and-output-weights", "")
+    (tmp_path / "job.sh").write_text(script.replace("--defer-embedding-wgrad-compute", "--mtp-num-layers 1"))
+    job = ["--reftrain-megatron=0.21.0", f"--reftrain-launch={tmp_path / 'job.sh'}"]
+    status, output = run_pytest(*SUITE, *job, "-k", "saver-on and (test_baseline or coherent-weights)")
+    assert status == 3, output
+    report = json.loads((tmp_path / "out/report.json").read_text())
+    assert len(report["findings"]) == 2
+    assert [cause["bug"] and cause["bug"]["name"] for cause in report["causes"]] == ["tied-mtp-save"]
