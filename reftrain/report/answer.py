@@ -189,7 +189,7 @@ def _origins(found: Sequence[Cause]) -> str:
     sentences = {
         "failed": "new.",
         "no verdict": "left checks without a verdict.",
-        "known": f"known in upstream Megatron: {names}.",
+        "known": f"known upstream: {names}.",
         "expected to fail": "excused by your known-failures file or by --reftrain-against.",
     }
     said = [f"{labels[label]} {sentence}" for label, sentence in sentences.items() if labels[label]]

@@ -156,7 +156,7 @@ def test_every_report_leads_with_the_same_answer():
     assert re.fullmatch(
         r"Too high with a checkpoint load, by up to 2.00 MiB \(copies\)\. .* 8.00 MiB .*", answer["memory"]
     )
-    assert answer["causes"] == "None is new. 2 known in upstream Megatron: copies (issue 7), twice."
+    assert answer["causes"] == "None is new. 2 known upstream: copies (issue 7), twice."
     assert answer["to_do"] == "Use the fix."
     shown = (
         "\n".join(terminal.lines(results)),
