@@ -29,6 +29,7 @@ class Plan:
     expects: Mapping[int, Tensor]
     writes: Sequence[Tensor]
     finish: Callable[[list[Tensor]], object]
+    touches_its_buffers: bool = True
 
 
 class Wire:
@@ -160,4 +161,6 @@ def combine(name: str, sends: dict[int, Tensor], out: Tensor, operation: ReduceO
         raise TypeError(f"{name}: the output tensor must have the same type as the input tensors")
     like = out.reshape(-1)
     flat_sends = {peer: tensor.reshape(-1) for peer, tensor in sends.items()}
-    return Plan(name, flat_sends, to_everyone(like, size), [out], _reducer(operation, out))
+    # For one rank's sum in place NCCL launches nothing. An average still multiplies by one.
+    is_idle = size == 1 and operation.op.name == "SUM" and sends[0].data_ptr() == out.data_ptr()  # type: ignore[attr-defined]
+    return Plan(name, flat_sends, to_everyone(like, size), [out], _reducer(operation, out), not is_idle)

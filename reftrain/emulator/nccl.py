@@ -64,7 +64,7 @@ class _WatchedExchange(Exchange):
         return [zlib.crc32(buffer.reshape(-1).view(torch.uint8).numpy().tobytes()) for buffer in buffers]
 
     def land(self) -> None:
-        self._flight.disturbed = self._checksums() != self._at_issue
+        self._flight.disturbed = self._plan.touches_its_buffers and self._checksums() != self._at_issue
         super().land()
 
 

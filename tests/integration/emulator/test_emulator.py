@@ -271,6 +271,20 @@ def a_watched_collective_is_awaited_only_through_its_own_kind():
 
 
 @scenario(ranks=2)
+def only_a_sum_in_place_leaves_one_ranks_buffer_free():
+    alone, _ = dist.new_subgroups(1)
+    buffers = [gpu(1.0), gpu(2.0), gpu(3.0)]
+    with nccl.watching() as flights:
+        dist.reduce_scatter_tensor(buffers[0], buffers[0], group=alone, async_op=True)
+        dist.reduce_scatter_tensor(gpu(0.0), buffers[1], group=alone, async_op=True)
+        handle = dist.all_reduce(buffers[2], dist.ReduceOp.AVG, group=alone, async_op=True)
+    for buffer in buffers:
+        buffer.zero_()
+    handle.wait()
+    assert [flight.disturbed for flight in flights] == [False, True, True]
+
+
+@scenario(ranks=2)
 def coalesced_gathers_land_together():
     rank = dist.get_rank()
     buffers = [gpu(0, 0), gpu(0, 0)]
