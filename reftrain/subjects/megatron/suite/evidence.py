@@ -174,6 +174,8 @@ class Recognizer:
         def job_of(case: str) -> tuple[list[str], str]:
             run = judge.record_of(case)
             words = shlex.split(run.labels.get("flags", "")) or Arguments(run.spec).as_launch().flags
+            if run.expected.ranks:
+                words = [*words, "--ranks", str(run.expected.ranks)]
             version = re.match(r"\d{1,9}\.\d{1,9}(\.\d{1,9})?", run.environment.get("megatron") or "")
             return words, version[0] if version else release_of_dump(run.spec).newest
 

@@ -1,9 +1,11 @@
 """What real jobs use and the built-in scenario lacks, emulated. Each test makes only the runs that it needs."""
 
+from dataclasses import replace
 from threading import Event, Timer
 
 from reftrain.errors import InputError
 from reftrain.runner.settings import Settings
+from reftrain.subjects.choice import Recorded
 from reftrain.subjects.megatron.suite.subject import Megatron
 from tests.helpers import DATA
 
@@ -40,6 +42,16 @@ def test_a_deferred_embedding_gradient_keeps_its_fusion_and_its_bug_is_known_in_
     for name in ("clean-buffers-saver-on", "pair-bits-saver-on", "equivalent-gradients-script-dp"):
         bugs = subject.recognize(checks[name], subject.judge(checks[name]))
         assert [bug.name for bug in bugs] == ["deferred-reduction"], name
+
+    # No gradient can change the first loss.
+    run = subject["saver-on"]
+    first = replace(run.steps[0], lm_loss=run.steps[0].lm_loss * 1.001)
+    records = {case: subject[case] for case in subject.cases if subject.runs.path(case).exists()}
+    recorded = Recorded(records | {"saver-on": replace(run, steps=[first, *run.steps[1:]])}, "stock")
+    pair = checks["pair-bits-saver-on"]
+    assert recorded.recognize(pair, recorded.judge(pair)) == []
+    recorded = Recorded(records | {"saver-on": run}, "stock")
+    assert [bug.name for bug in recorded.recognize(pair, recorded.judge(pair))] == ["deferred-reduction"]
 
 
 def test_equivalent_runs_a_job_that_is_only_flags(tmp_path):

@@ -292,7 +292,7 @@ COPIES = {"the copies of the gradient of layers.0.linear_kv_down_proj.weight dif
 EXPERTS = {"the gradient of layers.0.mlp.experts.linear_fc1.weight differs": 2.0}
 DEFERRED = "--pipeline-model-parallel-size 2 --defer-embedding-wgrad-compute"
 UNTIED = "--untie-embeddings-and-output-weights"
-OUTPUT = {"the gradient of output_layer.weight differs": 1.0}
+OUTPUT = {"the gradient of output_layer.weight differs by about 1.0e+00 of its norm": 1.0}
 UNREDUCED = {"the gradient of output_layer.weight differs": 0.6}
 EMBEDDING = {"the gradient of embedding.word_embeddings.weight differs": 0.6}
 RECOMPUTED = "--recompute-modules mlp"
@@ -329,6 +329,7 @@ POP = "IndexError: pop from empty list (megatron/core/pipeline_parallel/schedule
         ("0.21.0", f"{DEFERRED} --overlap-grad-reduce {UNTIED}", EMBEDDING, 1e-3, []),
         ("0.21.0", f"{DEFERRED} --mtp-num-layers 1 {UNTIED}", OUTPUT, 1e-3, ["deferred-mtp"]),
         ("0.21.0", f"{DEFERRED} --mtp-num-layers 1 {UNTIED}", OUTPUT | EXPERTS, 1e-3, []),
+        ("0.21.0", f"{DEFERRED} --mtp-num-layers 1 {UNTIED}", UNREDUCED | EMBEDDING, 1e-3, []),
         ("0.21.0", DEFERRED, OUTPUT, 1e-3, []),
         ("0.21.0", RECOMPUTED, {POP: None}, None, ["recomputed-bias"]),
         ("0.21.0", RECOMPUTED, {"KeyError: 1 (megatron/core/pipeline_parallel/schedules.py:9)": None}, None, []),
