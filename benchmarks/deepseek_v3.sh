@@ -1,5 +1,5 @@
 #!/bin/bash
-# DeepSeek-V3's published sizes on 1,024 GPUs, with blockwise FP8. It is only read, by traced_targets.py.
+# DeepSeek-V3's published sizes on 1,024 GPUs, with blockwise FP8. The benchmarks read it, and never run it.
 torchrun --nnodes 128 --nproc_per_node 8 pretrain_gpt.py \
   --num-layers 61 --hidden-size 7168 --ffn-hidden-size 18432 --num-attention-heads 128 --kv-channels 128 \
   --multi-latent-attention --q-lora-rank 1536 --kv-lora-rank 512 --qk-head-dim 128 --qk-pos-emb-head-dim 64 \
@@ -19,4 +19,5 @@ torchrun --nnodes 128 --nproc_per_node 8 pretrain_gpt.py \
   --bf16 --fp8-format e4m3 --fp8-recipe blockwise --fp8-param-gather --moe-router-padding-for-fp8 \
   --cross-entropy-loss-fusion --no-create-attention-mask-in-dataloader \
   --seq-length 4096 --max-position-embeddings 4096 --micro-batch-size 1 --global-batch-size 8192 \
+  --train-iters 440000 --lr 2.2e-4 --min-lr 2.2e-5 \
   --vocab-size 129280 --make-vocab-size-divisible-by 3232 --save checkpoints --load checkpoints
